@@ -1,0 +1,109 @@
+//! The one error type. It cannot be made without a remedy.
+
+use std::fmt;
+use std::io;
+use std::path::Path;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What sort of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file, name or setting is missing or malformed.
+    InvalidInput,
+    /// The input is well formed but uses something that anekit does not implement.
+    Unsupported,
+    /// The chip is known to reject the program.
+    Refused,
+    /// A value outgrew the chip's number range.
+    Overflow,
+    /// A download failed.
+    Network,
+    /// The operating system failed a request, such as a write to a full disk.
+    System,
+    /// anekit broke one of its own rules.
+    Internal,
+}
+
+/// A failure, with its cause and what to do about it.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    cause: String,
+    remedy: String,
+}
+
+impl Error {
+    /// What sort of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What went wrong.
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+
+    /// What to do about it.
+    pub fn remedy(&self) -> &str {
+        &self.remedy
+    }
+}
+
+/// Constructors for anekit's own crates; no part of the public API.
+#[doc(hidden)]
+impl Error {
+    pub fn new(kind: ErrorKind, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into(), remedy: remedy.into() }
+    }
+
+    pub fn invalid(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, cause, remedy)
+    }
+
+    pub fn unsupported(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unsupported, cause, remedy)
+    }
+
+    pub fn internal(cause: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Internal, cause, "this is a bug in anekit; please report it with the model")
+    }
+
+    /// `action` is a verb: "read", "write", "create".
+    pub fn io(action: &str, path: &Path, error: &io::Error) -> Self {
+        use io::ErrorKind as Io;
+        let (kind, remedy) = match error.kind() {
+            Io::NotFound | Io::NotADirectory => (ErrorKind::InvalidInput, "check the path"),
+            Io::IsADirectory => (ErrorKind::InvalidInput, "name a file, not a folder"),
+            Io::PermissionDenied | Io::ReadOnlyFilesystem => {
+                (ErrorKind::System, "check its permissions, or choose another place")
+            }
+            Io::StorageFull | Io::QuotaExceeded => {
+                (ErrorKind::System, "free some disk space (`anekit cache clear` may help)")
+            }
+            _ => (ErrorKind::System, "check the path and the disk, then try again"),
+        };
+        Self::new(kind, format!("cannot {action} {}: {error}", path.display()), remedy)
+    }
+
+    /// Says where it happened: "`place`: cause".
+    pub fn within(mut self, place: impl fmt::Display) -> Self {
+        self.cause = format!("{place}: {}", self.cause);
+        self
+    }
+
+    pub fn with_remedy(mut self, remedy: impl Into<String>) -> Self {
+        self.remedy = remedy.into();
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}\nhelp: {}", self.cause, self.remedy)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,163 @@
+//! Reading files as people save them, and writing them whole or not at all.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result};
+
+/// Reads UTF-8 or UTF-16 text, drops a byte-order mark and turns CRLF and CR into LF.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).map_err(|error| Error::io("read", path, &error))?;
+    decode_text(bytes).map_err(|error| error.within(path.display()))
+}
+
+/// [`read_text`] for bytes already in memory.
+pub fn decode_text(bytes: Vec<u8>) -> Result<String> {
+    let text = match bytes.as_slice() {
+        [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => return Err(not_text("it is UTF-32")),
+        [0xFF, 0xFE, ..] => decode_utf16(&bytes, u16::from_le_bytes)?,
+        [0xFE, 0xFF, ..] => decode_utf16(&bytes, u16::from_be_bytes)?,
+        // No text has NUL among its first characters, so this is UTF-16 without its mark.
+        [1..=255, 0, ..] => decode_utf16(&bytes, u16::from_le_bytes)?,
+        [0, 1..=255, ..] => decode_utf16(&bytes, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes).map_err(|error| {
+            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+            let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
+            not_text(&format!("line {line} is not valid UTF-8"))
+        })?,
+    };
+    if text.contains('\0') {
+        return Err(not_text("it holds NUL bytes, as a binary file does"));
+    }
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
+    let (pairs, rest) = bytes.as_chunks::<2>();
+    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
+    text.ok().filter(|_| rest.is_empty()).ok_or_else(|| not_text("it is neither UTF-8 nor valid UTF-16"))
+}
+
+fn not_text(why: &str) -> Error {
+    Error::invalid(format!("cannot read this as text: {why}"), "save it as UTF-8")
+}
+
+/// Reads a JSON file in any encoding that [`read_text`] takes.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| {
+        Error::invalid(format!("{}: {error}", path.display()), "correct the file, or fetch a fresh copy")
+    })
+}
+
+/// Maps a file for reading. The mapping lasts as long as any slice of it.
+#[allow(unsafe_code)]
+pub fn map(path: &Path) -> Result<Bytes> {
+    let fail = |error: io::Error| Error::io("read", path, &error);
+    let file = File::open(path).map_err(fail)?;
+    if !file.metadata().map_err(fail)?.is_file() {
+        // Pipes cannot be mapped, and reading a folder gives the right error.
+        return fs::read(path).map(Bytes::from).map_err(fail);
+    }
+    // SAFETY: sound while nobody rewrites the file in place. anekit only ever replaces files by
+    // renaming, which leaves a mapping intact; like any tool that maps weights, it has to trust
+    // other programs to leave them alone during a run.
+    let mapping = unsafe { memmap2::Mmap::map(&file) }.map_err(fail)?;
+    Ok(Bytes::from_owner(mapping))
+}
+
+/// Joins a path that came from a file's contents, unless it would leave `folder`.
+pub fn join_within(folder: &Path, relative: &str) -> Result<PathBuf> {
+    let stays = |part: Component<'_>| matches!(part, Component::Normal(_) | Component::CurDir);
+    if relative.is_empty() || !Path::new(relative).components().all(stays) {
+        return Err(Error::invalid(
+            format!("the path {relative:?} leaves the folder {}", folder.display()),
+            "keep a model's files inside its folder, and name them by relative paths without `..`",
+        ));
+    }
+    Ok(folder.join(relative))
+}
+
+/// A name beside `path` that no other process or thread will choose.
+pub fn staging_path(path: &Path) -> PathBuf {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    let mut name = OsString::from(".");
+    name.push(path.file_name().unwrap_or_default());
+    name.push(format!(".{}-{}.partial", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed)));
+    path.with_file_name(name)
+}
+
+/// Writes beside `path` and renames, so that a failure leaves an older file as it was.
+pub fn write_atomically(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+) -> Result<()> {
+    let write_to = |target: &Path| {
+        let mut file = BufWriter::new(File::create(target)?);
+        write(&mut file)?;
+        file.flush()
+    };
+    // Renaming over a device or a pipe would replace it.
+    let outcome = if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
+        write_to(path)
+    } else {
+        let staging = staging_path(path);
+        write_to(&staging).and_then(|()| fs::rename(&staging, path)).inspect_err(|_| {
+            let _ = fs::remove_file(&staging);
+        })
+    };
+    outcome.map_err(|error| Error::io("write", path, &error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_the_same_however_it_was_saved() {
+        let windows = "caf\u{e9}\r\n\u{4e2d}\r\n";
+        let marked = format!("\u{feff}{windows}");
+        let mut saved = vec![windows.into(), marked.clone().into_bytes(), "caf\u{e9}\r\u{4e2d}\r".into()];
+        for text in [windows, &marked] {
+            saved.push(text.encode_utf16().flat_map(u16::to_le_bytes).collect());
+            saved.push(text.encode_utf16().flat_map(u16::to_be_bytes).collect());
+        }
+        for bytes in saved {
+            assert_eq!(decode_text(bytes).unwrap(), "caf\u{e9}\n\u{4e2d}\n");
+        }
+    }
+
+    #[test]
+    fn other_encodings_are_refused_with_the_line() {
+        let error = decode_text(b"fine\ncaf\xe9\n".to_vec()).unwrap_err();
+        assert!(error.cause().contains("line 2"), "{error}");
+        assert!(decode_text(b"ab\0\0cd".to_vec()).unwrap_err().cause().contains("binary"));
+    }
+
+    #[test]
+    fn paths_from_files_stay_in_their_folder() {
+        assert_eq!(join_within(Path::new("m"), "w/a.bin").unwrap(), Path::new("m/w/a.bin"));
+        for path in ["../a", "/a", "w/../../a", ""] {
+            assert!(join_within(Path::new("m"), path).is_err(), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_failed_write_keeps_the_old_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("out");
+        write_atomically(&path, |file| file.write_all(b"old")).unwrap();
+        let full = |file: &mut BufWriter<File>| {
+            file.write_all(b"new")?;
+            Err(io::ErrorKind::StorageFull.into())
+        };
+        assert!(write_atomically(&path, full).unwrap_err().remedy().contains("disk space"));
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+}

@@ -1,0 +1,8 @@
+//! Errors, progress events and file reading shared by anekit's crates.
+
+mod error;
+mod event;
+pub mod files;
+
+pub use error::{Error, ErrorKind, Result};
+pub use event::{Event, Reporter};

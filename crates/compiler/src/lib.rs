@@ -1,0 +1,1 @@
+//! Lowers MIL graphs to plans for the Neural Engine.

@@ -1,0 +1,1 @@
+//! MIL text, weight blobs and NumPy files.

@@ -1,0 +1,1 @@
+//! The MIL graph: types, ops, builder and verifier.

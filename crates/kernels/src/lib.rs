@@ -1,0 +1,1 @@
+//! SIMD kernels, including the Neural Engine's multiply-accumulate.

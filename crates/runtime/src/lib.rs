@@ -1,0 +1,1 @@
+//! Devices, sessions, the queue and the cache.
