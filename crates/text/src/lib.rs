@@ -1,1 +1,16 @@
-//! Tokenizers, chat templates and sampling.
+//! From text to tokens and back: tokenizers, chat templates, streaming and sampling, each behaving
+//! as it does in `transformers`.
+
+mod chat;
+mod defaults;
+mod sampling;
+mod settings;
+mod stream;
+mod tojson;
+mod tokenizer;
+
+pub use chat::Message;
+pub use defaults::GenerationDefaults;
+pub use sampling::{Sampler, Sampling};
+pub use stream::TextStream;
+pub use tokenizer::Tokenizer;

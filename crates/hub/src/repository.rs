@@ -1,0 +1,178 @@
+//! One commit of one model, fetched file by file.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use anekit_base::{Error, Reporter, Result};
+
+use crate::cache::Cache;
+use crate::client::{Client, Lookup, Remote};
+use crate::download::Download;
+use crate::failure::{Failure, network, retry};
+use crate::names::{Commit, FileName};
+use crate::{HubConfig, is_model_id};
+
+/// The file whose headers tell the current commit. Nearly every model has it and needs it.
+const PROBE: &str = "config.json";
+/// With a cached copy to fall back on, the Hub gets one try of this length.
+const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(5);
+
+/// A model on the Hub. All its files come from the commit that was current when it was opened.
+pub struct Repository {
+    id: String,
+    commit: Commit,
+    folder: PathBuf,
+    cache: Cache,
+    source: Source,
+    reporter: Reporter,
+}
+
+enum Source {
+    Hub(Client),
+    /// The Hub failed once, perhaps only by being slow. A file that is not cached is worth another
+    /// try, until one of those fails too.
+    Doubtful(Client, OnceLock<Error>),
+    Offline(Error),
+}
+
+impl Source {
+    /// Why the Hub is no longer asked.
+    fn outage(&self) -> Option<&Error> {
+        match self {
+            Self::Hub(_) => None,
+            Self::Doubtful(_, outage) => outage.get(),
+            Self::Offline(reason) => Some(reason),
+        }
+    }
+
+    fn look_up(&self, commit: &Commit, file: FileName<'_>) -> Result<(&Client, Lookup)> {
+        let ask = |client: &Client| client.look_up(commit.as_str(), file, None);
+        match self {
+            Self::Hub(client) => Ok((client, retry(|| 0, || ask(client))?)),
+            Self::Doubtful(client, outage) => match outage.get() {
+                Some(reason) => Err(reason.clone()),
+                None => ask(client)
+                    .map(|found| (client, found))
+                    .map_err(|failure| outage.get_or_init(|| failure.into_error()).clone()),
+            },
+            Self::Offline(reason) => Err(reason.clone()),
+        }
+    }
+}
+
+impl Repository {
+    /// Finds the model's current commit, or the cached one if the Hub is out of reach.
+    pub fn open(config: HubConfig, id: &str, reporter: Reporter) -> Result<Self> {
+        if !is_model_id(id) {
+            return Err(Error::invalid(
+                format!("{id:?} is not a Hugging Face model id"),
+                "write it as owner/name, such as HuggingFaceTB/SmolLM2-135M-Instruct",
+            ));
+        }
+        let cache = Cache::new(&config.cache, id);
+        let cached = cache.latest_commit();
+        let (commit, source, probed) = if config.offline {
+            let offline = network("HF_HUB_OFFLINE forbids downloads", "unset HF_HUB_OFFLINE to download it");
+            let missing = format!("{id} is not in the cache at {}", config.cache.display());
+            (cached.ok_or_else(|| offline.clone().within(missing))?, Source::Offline(offline), None)
+        } else {
+            let client = Client::new(&config, id)?;
+            match (current_commit(&client, cached.is_some()), cached) {
+                (Ok((commit, probed)), _) => (commit, Source::Hub(client), probed),
+                (Err(error), Some(commit)) => {
+                    reporter.notice(&format!("using the cached copy of {id} ({})", error.cause()));
+                    (commit, Source::Doubtful(client, OnceLock::new()), None)
+                }
+                (Err(error), None) => return Err(error),
+            }
+        };
+        let repository =
+            Self { id: id.into(), folder: cache.snapshot(&commit), commit, cache, source, reporter };
+        if let Source::Hub(client) = &repository.source {
+            let probe = FileName::parse(PROBE)?;
+            match probed {
+                None => repository.cache.remember_absence(&repository.commit, probe),
+                Some(_) if repository.folder.join(PROBE).is_file() => {}
+                Some(remote) => drop(repository.download(client, probe, &remote)?),
+            }
+            repository.cache.set_latest_commit(&repository.commit)?;
+        }
+        Ok(repository)
+    }
+
+    /// The snapshot folder, where fetched files lie under their own names.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The path of `file`, downloaded unless it is cached.
+    pub fn get(&self, file: &str) -> Result<PathBuf> {
+        self.find(FileName::parse(file)?)?.ok_or_else(|| {
+            Error::invalid(
+                format!("the model {} has no file {file}", self.id),
+                "look at its files on the Hub, and choose a version of the model that has this one",
+            )
+        })
+    }
+
+    /// Like [`get`](Self::get), but `None` if the model has no such file. Without the Hub, a file
+    /// that the cache knows nothing of is taken to be absent, with a notice.
+    pub fn get_optional(&self, file: &str) -> Result<Option<PathBuf>> {
+        match self.find(FileName::parse(file)?) {
+            Err(_) if self.source.outage().is_some() => {
+                self.reporter.notice(&format!("{file} is not cached; assuming that {} has none", self.id));
+                Ok(None)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn find(&self, file: FileName<'_>) -> Result<Option<PathBuf>> {
+        let path = self.folder.join(file.as_str());
+        if path.is_file() {
+            return Ok(Some(path));
+        }
+        if self.cache.is_absent(&self.commit, file) {
+            return Ok(None);
+        }
+        let missing = format!("{} of {} is not in the cache", file.as_str(), self.id);
+        let (client, found) =
+            self.source.look_up(&self.commit, file).map_err(|error| error.within(missing))?;
+        let Some(remote) = found.remote else {
+            self.cache.remember_absence(&self.commit, file);
+            return Ok(None);
+        };
+        self.download(client, file, &remote).map(Some)
+    }
+
+    fn download(&self, client: &Client, file: FileName<'_>, remote: &Remote) -> Result<PathBuf> {
+        Download { client, reporter: &self.reporter, commit: &self.commit, file, remote }
+            .store_in(&self.cache)?;
+        self.cache.link(&self.commit, file, &remote.etag)
+    }
+}
+
+fn current_commit(client: &Client, is_cached: bool) -> Result<(Commit, Option<Remote>)> {
+    let probe = FileName::parse(PROBE)?;
+    let found = if is_cached {
+        client.look_up("main", probe, Some(PATIENCE_WHEN_CACHED)).map_err(Failure::into_error)?
+    } else {
+        retry(|| 0, || client.look_up("main", probe, None))?
+    };
+    match (found.commit, found.remote) {
+        (Some(commit), remote) => Ok((commit, remote)),
+        (None, None) => Err(client.unknown_model(&format!("there is no {PROBE} under that id"))),
+        (None, Some(_)) => Err(client.malformed(probe, "commit")),
+    }
+}
+
+impl fmt::Debug for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Repository")
+            .field("id", &self.id)
+            .field("folder", &self.folder)
+            .finish_non_exhaustive()
+    }
+}
