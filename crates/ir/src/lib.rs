@@ -1,1 +1,25 @@
-//! The MIL graph: types, ops, builder and verifier.
+//! The MIL graph: types, ops with their scalar reference, the builder, the rewriter and the verifier.
+
+mod array;
+mod builder;
+mod call;
+mod constant;
+mod graph;
+pub mod ops;
+mod rewrite;
+mod schema;
+mod tensor;
+mod types;
+mod verify;
+
+pub use array::{Array, contiguous_strides};
+pub use builder::Builder;
+pub use call::Call;
+pub use constant::Constant;
+pub use graph::{Graph, Node, Operand, Port, Source, Value};
+pub use ops::Op;
+pub use rewrite::{Rewriter, rewrite};
+pub use schema::{Kind, Presence, Schema, Semantics, Slot, Window};
+pub use tensor::Tensor;
+pub use types::{DType, Shape, Type};
+pub use verify::verify;

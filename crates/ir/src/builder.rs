@@ -1,0 +1,190 @@
+//! Builds a graph op by op, inferring and checking types as it goes.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use anekit_base::{Error, Result};
+use smallvec::SmallVec;
+
+use crate::call::mistake;
+use crate::{
+    Call, Constant, DType, Graph, Kind, Node, Op, Operand, Port, Presence, Slot, Source, Tensor, Type, Value,
+};
+
+/// Has one method for each op, and reads like the [`Graph`] built so far.
+#[derive(Default)]
+pub struct Builder {
+    graph: Graph,
+    label: Arc<str>,
+}
+
+impl Deref for Builder {
+    type Target = Graph;
+
+    fn deref(&self) -> &Graph {
+        &self.graph
+    }
+}
+
+impl Builder {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Names the layer that the following ops belong to.
+    pub fn label(&mut self, label: impl Into<Arc<str>>) -> &mut Self {
+        self.label = label.into();
+        self
+    }
+
+    pub fn input(&mut self, name: &str, ty: Type) -> Result<Value> {
+        ty.validate().map_err(|error| error.within(format_args!("input `{name}`")))?;
+        let value = self.define(ty, Source::Input(self.inputs.len()));
+        add_port(&mut self.graph.inputs, name, value)?;
+        Ok(value)
+    }
+
+    pub fn output(&mut self, name: &str, value: Value) -> Result<()> {
+        self.ty(value).validate().map_err(|error| error.within(format_args!("output `{name}`")))?;
+        add_port(&mut self.graph.outputs, name, value)
+    }
+
+    pub fn add_constant(&mut self, constant: impl Into<Constant>) -> Value {
+        let constant = constant.into();
+        self.define(constant.ty().clone(), Source::Constant(constant))
+    }
+
+    /// A scalar constant with the element type of `like`.
+    pub fn scalar_like(&mut self, like: Value, value: f64) -> Value {
+        self.add_constant(Tensor::scalar(self.ty(like).dtype, value))
+    }
+
+    /// `x` in a new shape; adds no op if it has that shape already or is a constant.
+    pub fn reshaped(&mut self, x: Value, shape: &[usize]) -> Result<Value> {
+        match self.constant(x) {
+            _ if self.shape(x) == shape => Ok(x),
+            Some(constant) => Ok(self.add_constant(constant.reshaped(shape)?)),
+            None => self.reshape(x, shape),
+        }
+    }
+
+    /// `size` positions of one axis; adds no op for all of the axis or for a constant.
+    pub fn narrowed(&mut self, x: Value, axis: usize, begin: usize, size: usize) -> Result<Value> {
+        let window = crate::Window::whole(self.shape(x)).narrowed(axis, begin, size);
+        match self.constant(x) {
+            _ if *window.size == *self.shape(x) => Ok(x),
+            Some(constant) => Ok(self.add_constant(constant.narrowed(axis, begin, size))),
+            None => self.slice_by_size(x, &window.begin, &window.size),
+        }
+    }
+
+    /// Joins `values` along an axis; adds no op for a single one.
+    pub fn joined(&mut self, values: &[Value], axis: isize) -> Result<Value> {
+        match values {
+            [only] => Ok(*only),
+            _ => self.concat(values, axis, false),
+        }
+    }
+
+    /// Adds any op, given one operand for each slot of its schema. Absent ones get their defaults.
+    pub fn apply(&mut self, op: Op, mut operands: Vec<Operand>) -> Result<SmallVec<[Value; 1]>> {
+        let types = self.complete(op, &mut operands).map_err(|error| match &*self.label {
+            "" => error.within(op),
+            label => error.within(format_args!("{op} `{label}`")),
+        })?;
+        let position = self.nodes.len();
+        let results: SmallVec<_> =
+            types.into_iter().map(|ty| self.define(ty, Source::Node(position))).collect();
+        self.graph.nodes.push(Node { op, label: self.label.clone(), operands, results: results.clone() });
+        Ok(results)
+    }
+
+    pub fn finish(self) -> Graph {
+        self.graph
+    }
+
+    fn complete(&self, op: Op, operands: &mut [Operand]) -> Result<Vec<Type>> {
+        let slots = op.schema().slots;
+        assert_eq!(operands.len(), slots.len(), "wrong number of operands for {op}");
+        for (slot, operand) in slots.iter().zip(operands.iter_mut()) {
+            self.fill(slot, operand)?;
+        }
+        let types = Call { graph: &self.graph, op, operands }.infer()?;
+        types.iter().try_for_each(Type::validate)?;
+        Ok(types)
+    }
+
+    /// Brings an operand to the form that its slot declares.
+    fn fill(&self, slot: &Slot, operand: &mut Operand) -> Result<()> {
+        let name = slot.name;
+        let is_empty = match &*operand {
+            Operand::Attribute(tensor) => tensor.ty().count() == 0,
+            Operand::Values(values) => values.is_empty(),
+            _ => false,
+        };
+        if *operand == Operand::Absent || is_empty && matches!(slot.presence, Presence::Optional) {
+            *operand = match slot.presence {
+                Presence::Required => return Err(mistake(format!("the operand `{name}` is missing"))),
+                Presence::Optional => Operand::Absent,
+                Presence::Int(int) => Operand::Attribute(Tensor::scalar(DType::Int32, int.into())),
+                Presence::Flag(flag) => Operand::Attribute(Tensor::scalar(DType::Bool, flag.into())),
+                Presence::Real(real) => Operand::Attribute(Tensor::scalar(DType::Fp32, real.into())),
+                Presence::Text(text) => Operand::Attribute(Tensor::string(text)),
+            };
+            return Ok(());
+        }
+        match (slot.kind, &*operand) {
+            (Kind::Values, Operand::Value(value)) => *operand = Operand::Values(vec![*value]),
+            (Kind::Value, Operand::Value(_)) => {}
+            (Kind::Values, Operand::Values(values)) if !values.is_empty() => {}
+            (Kind::Value | Kind::Values, _) | (_, Operand::Values(_) | Operand::Absent) => {
+                let expected = if slot.kind == Kind::Values { "one or more tensors" } else { "one value" };
+                return Err(mistake(format!("`{name}` must be {expected}")));
+            }
+            (_, Operand::Value(value)) => {
+                let constant = self.constant(*value).ok_or_else(|| {
+                    Error::unsupported(
+                        format!("`{name}` is computed at run time"),
+                        "make it a constant: shapes and settings are fixed when compiling",
+                    )
+                })?;
+                *operand = Operand::Attribute(constant.to_tensor());
+                return self.fill(slot, operand);
+            }
+            (kind, Operand::Attribute(tensor)) => return check_attribute(name, kind, tensor.ty()),
+        }
+        operand.values().iter().try_for_each(|&value| match self.ty(value) {
+            ty if ty.dtype == DType::String => Err(mistake(format!("`{name}` is a string, not a tensor"))),
+            ty => ty.validate(),
+        })
+    }
+
+    fn define(&mut self, ty: Type, source: Source) -> Value {
+        self.graph.values.push((ty, source));
+        Value(self.graph.values.len() as u32 - 1)
+    }
+}
+
+fn check_attribute(name: &str, kind: Kind, ty: &Type) -> Result<()> {
+    let (single, dtype) = (ty.count() == 1, ty.dtype);
+    let (fits, expected) = match kind {
+        Kind::Int => (single && dtype.is_integer() && dtype.bits() <= 32, "one int32"),
+        Kind::Ints => (ty.rank() <= 1 && dtype.is_integer() && dtype.bits() <= 32, "a list of int32"),
+        Kind::Flag => (single && dtype == DType::Bool, "one bool"),
+        Kind::Flags => (ty.rank() <= 1 && dtype == DType::Bool, "a list of bool"),
+        Kind::Real => (single && (dtype.is_float() || dtype.is_integer()), "one number"),
+        Kind::Text => (dtype == DType::String, "a string"),
+        Kind::Value | Kind::Values | Kind::Data => {
+            (dtype != DType::String && ty.validate().is_ok(), "a tensor")
+        }
+    };
+    if fits { Ok(()) } else { Err(mistake(format!("`{name}` is {ty}, but must be {expected}"))) }
+}
+
+fn add_port(ports: &mut Vec<Port>, name: &str, value: Value) -> Result<()> {
+    if ports.iter().any(|port| port.name == name) {
+        return Err(Error::invalid(format!("two ports are named `{name}`"), "rename one of them"));
+    }
+    ports.push(Port { name: name.into(), value });
+    Ok(())
+}
