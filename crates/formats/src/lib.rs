@@ -1,1 +1,4 @@
 //! MIL text, weight blobs and NumPy files.
+
+pub mod blob;
+pub mod mil;

@@ -1,0 +1,153 @@
+//! Turns written types and values into the graph's types and tensors.
+
+use std::path::Path;
+
+use anekit_base::{Error, Result, files};
+use anekit_ir::{DType, Shape, Tensor, Type};
+
+use super::number::parse_float;
+use super::source::Source;
+use super::syntax::{self, Content, Literal, LiteralKind, TypeKind};
+use super::weights::WeightFiles;
+
+/// What a `BLOBFILE` path starts with.
+pub const MODEL_PATH: &str = "@model_path/";
+
+pub struct ValueReader<'a> {
+    pub source: Source<'a>,
+    pub folder: &'a Path,
+    pub weights: &'a WeightFiles,
+}
+
+impl ValueReader<'_> {
+    pub fn ty(&self, ty: &syntax::Type<'_>) -> Result<Type> {
+        let refuse = |what: &str, remedy: &str| {
+            self.source.unsupported(ty.span, format!("{what} is not implemented"), remedy)
+        };
+        let plain = "export the model with plain tensors";
+        let (dtype, shape) = match &ty.kind {
+            TypeKind::Tensor { dtype, shape } => (dtype, shape),
+            TypeKind::State(_) => {
+                return Err(refuse("the type `state`", "pass the state as an input and an output"));
+            }
+            TypeKind::TensorBuffer { .. } => {
+                return Err(refuse("the type `tensor_buffer`", "use the model.mil that this was made from"));
+            }
+            TypeKind::List { .. } => return Err(refuse("the type `list`", plain)),
+            TypeKind::Dict(_) => return Err(refuse("the type `dict`", plain)),
+            TypeKind::Tuple(_) => return Err(refuse("the type `tuple`", plain)),
+        };
+        let dtype = DType::from_name(dtype)
+            .ok_or_else(|| refuse(&format!("the element type `{dtype}`"), "use one such as fp16 or int32"))?;
+        let shape: Option<Shape> = shape.iter().copied().collect();
+        let shape = shape.ok_or_else(|| refuse("a flexible dimension `?`", "export with fixed shapes"))?;
+        Ok(Type { dtype, shape })
+    }
+
+    pub fn tensor(&self, value: &syntax::Value<'_>) -> Result<Tensor> {
+        let ty = self.ty(&value.ty)?;
+        match &value.content {
+            Content::Literal(literal) => self.inline(ty, literal),
+            Content::Blob { path, offset } => self.stored(ty, path, offset),
+        }
+    }
+
+    pub fn string<'v>(&self, value: &'v syntax::Value<'_>) -> Result<&'v str> {
+        match &value.content {
+            Content::Literal(Literal { kind: LiteralKind::String(text), .. }) => Ok(text),
+            _ => Err(self.source.invalid(value.ty.span, "expected a string", "write `string(\"...\")`")),
+        }
+    }
+
+    fn stored(&self, ty: Type, path: &syntax::Value<'_>, offset: &syntax::Value<'_>) -> Result<Tensor> {
+        let position = match &offset.content {
+            Content::Literal(Literal { kind: LiteralKind::Number(text), .. }) => text.parse().ok(),
+            _ => None,
+        };
+        let position = position.ok_or_else(|| {
+            self.source.invalid(offset.ty.span, "expected an offset in bytes", "write it as in `uint64(64)`")
+        })?;
+        let written = self.string(path)?;
+        let read = || {
+            let file = files::join_within(self.folder, written.strip_prefix(MODEL_PATH).unwrap_or(written))?;
+            self.weights.open(&file)?.tensor(position, ty).map_err(|error| error.within(file.display()))
+        };
+        read().map_err(|error| self.source.locate(path.ty.span, error))
+    }
+
+    fn inline(&self, ty: Type, literal: &Literal<'_>) -> Result<Tensor> {
+        // Nothing is sized by the declared shape until the text is known to fill it.
+        let mut elements = Vec::new();
+        self.flatten(literal, &ty.shape, &mut elements)?;
+        let locate = |error| self.source.locate(literal.span, error);
+        match (ty.dtype, &literal.kind) {
+            (DType::String, LiteralKind::String(text)) => Ok(Tensor::string(text)),
+            (DType::String, _) if ty.rank() > 0 => {
+                Err(locate(Error::unsupported("tensors of strings are not implemented", "pass numbers")))
+            }
+            // These have more digits than the f64 that other elements pass through.
+            (DType::Int64 | DType::Uint64, _) => {
+                let mut bytes = Vec::with_capacity(8 * elements.len());
+                for element in elements {
+                    bytes.extend((self.integer(element, ty.dtype)? as u64).to_le_bytes());
+                }
+                Tensor::new(ty, bytes.into()).map_err(locate)
+            }
+            (dtype, _) => {
+                let values = elements.iter().map(|element| self.element(element, dtype));
+                Ok(Tensor::from_values(ty, values.collect::<Result<Vec<_>>>()?))
+            }
+        }
+    }
+
+    fn flatten<'l, 't>(
+        &self,
+        literal: &'l Literal<'t>,
+        shape: &[usize],
+        elements: &mut Vec<&'l Literal<'t>>,
+    ) -> Result<()> {
+        let Some((&extent, inner)) = shape.split_first() else {
+            elements.push(literal);
+            return Ok(());
+        };
+        let found = match &literal.kind {
+            LiteralKind::List(items) if items.len() == extent => {
+                return items.iter().try_for_each(|item| self.flatten(item, inner, elements));
+            }
+            LiteralKind::List(items) => items.len().to_string(),
+            _ => format!("`{}`", self.source.quote(literal.span)),
+        };
+        Err(self.source.invalid(
+            literal.span,
+            format!("expected a list of {extent} element(s), found {found}"),
+            "make the values match the shape, with one level of brackets for each axis",
+        ))
+    }
+
+    fn element(&self, literal: &Literal<'_>, dtype: DType) -> Result<f64> {
+        let value = match literal.kind {
+            _ if dtype.is_integer() => Some(self.integer(literal, dtype)? as f64),
+            LiteralKind::Bool(flag) if dtype == DType::Bool => Some(flag.into()),
+            LiteralKind::Number(text) if dtype.is_float() => parse_float(text, dtype),
+            _ => None,
+        };
+        value.ok_or_else(|| self.misfit(literal, &format!("a value of type {dtype}")))
+    }
+
+    fn integer(&self, literal: &Literal<'_>, dtype: DType) -> Result<i128> {
+        let count = 1i128 << dtype.bits();
+        let range = if dtype.is_signed_integer() { -count / 2..count / 2 } else { 0..count };
+        let value = match literal.kind {
+            LiteralKind::Number(text) => text.parse().ok().filter(|value| range.contains(value)),
+            _ => None,
+        };
+        value.ok_or_else(|| {
+            self.misfit(literal, &format!("an integer from {} to {} for {dtype}", range.start, range.end - 1))
+        })
+    }
+
+    fn misfit(&self, literal: &Literal<'_>, expected: &str) -> Error {
+        let cause = format!("expected {expected}, found `{}`", self.source.quote(literal.span));
+        self.source.invalid(literal.span, cause, "correct the value or its type")
+    }
+}
