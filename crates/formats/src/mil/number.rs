@@ -27,6 +27,7 @@ fn parse_decimal(text: &str, dtype: DType) -> Option<f64> {
         let mantissa = text.split(['e', 'E']).next().unwrap_or_default();
         mantissa.replace('.', "").trim_matches('0').to_owned()
     };
+    // A tie ends in zero bits, so the f64 on either side of it is odd.
     let is_tie = near.to_bits().trailing_zeros() > 0;
     Some(match digits(text).cmp(&digits(&format!("{near:.200e}"))) {
         Ordering::Less if is_tie => below,

@@ -14,9 +14,11 @@ use crate::blob::BlobFile;
 /// Maps each file once, however many programs or links reach it, so that memory counts it once.
 #[derive(Default)]
 pub struct WeightFiles {
-    /// The size and time tell a file from what it was before being rewritten.
-    mapped: Mutex<HashMap<(FileId, u64, Option<SystemTime>), BlobFile>>,
+    mapped: Mutex<HashMap<FileVersion, BlobFile>>,
 }
+
+/// The size and time tell a file from what it was before being rewritten.
+type FileVersion = (FileId, u64, Option<SystemTime>);
 
 impl WeightFiles {
     pub fn open(&self, path: &Path) -> Result<BlobFile> {
