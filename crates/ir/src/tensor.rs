@@ -153,6 +153,22 @@ impl Tensor {
     }
 }
 
+/// For types of whole bytes.
+#[doc(hidden)]
+impl DType {
+    /// The value in one element's bytes.
+    pub fn read(self, bytes: &[u8]) -> f64 {
+        let mut word = [0; 8];
+        word[..bytes.len()].copy_from_slice(bytes);
+        decode(self, u64::from_le_bytes(word))
+    }
+
+    /// Rounds `value` into one element's bytes.
+    pub fn write(self, value: f64, bytes: &mut [u8]) {
+        bytes.copy_from_slice(&encode(self, self.round(value)).to_le_bytes()[..bytes.len()]);
+    }
+}
+
 fn encode(dtype: DType, rounded: f64) -> u64 {
     match dtype {
         DType::Fp16 => f16::from_f32(rounded as f32).to_bits().into(),

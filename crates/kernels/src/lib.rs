@@ -1,1 +1,37 @@
-//! SIMD kernels, including the Neural Engine's multiply-accumulate.
+//! SIMD kernels on slices, in fp32 or in the Neural Engine's arithmetic, and the threads they run on.
+//!
+//! No kernel's result depends on the number of threads. Once the pool's scratch memory has grown to
+//! a model's sizes, no kernel allocates.
+
+#![allow(unsafe_code)]
+
+mod attention;
+mod elementwise;
+mod layout;
+pub mod mac;
+mod matmul;
+mod memory;
+mod pool;
+mod rows;
+mod simd;
+#[cfg(test)]
+mod testing;
+mod walk;
+
+pub use attention::{AttentionPart, attention};
+pub use elementwise::{Binary, Unary, binary, copy, unary};
+pub use layout::{Elements, Format, Layout, View};
+pub use matmul::matmul;
+pub use memory::Floats;
+pub use pool::Pool;
+pub use rows::{Reduction, reduce, rms_norm, softmax};
+
+/// How a kernel computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arithmetic {
+    /// IEEE fp32.
+    Float,
+    /// Operands are fp16 values. Products add as in [`mac`]; other results are computed in fp32 and
+    /// rounded to fp16, with +0 in place of NaN and -0.
+    Chip,
+}

@@ -1,0 +1,146 @@
+//! Attention in fp32. Keys that a mask of -inf hides from a whole block of queries are not read.
+
+use smallvec::SmallVec;
+
+use crate::matmul::{Matrix, Product, piece};
+use crate::memory::{Block, Shared};
+use crate::pool::Scratch;
+use crate::rows::softmax_in_place;
+use crate::simd::{Lanes, Run, Simd, with_lanes};
+use crate::{Arithmetic, Pool, View};
+
+const BLOCK_QUERIES: usize = 64;
+
+/// Keys and values as `[batch, key heads, length, width]`, and a mask with the shape of their scores.
+#[derive(Clone, Copy)]
+pub struct AttentionPart<'a> {
+    pub keys: View<'a>,
+    pub values: View<'a>,
+    pub mask: View<'a>,
+}
+
+/// What one block of queries sees of a part.
+#[derive(Clone, Copy)]
+struct Visible<'a> {
+    keys: Matrix<'a>,
+    values: Matrix<'a>,
+    mask: Matrix<'a>,
+    len: usize,
+}
+
+/// `query` is `[batch, heads, length, width]`; consecutive heads share a key head.
+pub fn attention<'a>(
+    pool: &mut Pool,
+    query: View<'a>,
+    parts: &[AttentionPart<'a>],
+    scale: f32,
+    out: &mut [f32],
+) {
+    let (shape, value_shape) = (&query.layout.shape, &parts[0].values.layout.shape);
+    let (heads, queries, group, width) =
+        (shape[0] * shape[1], shape[2], shape[1] / value_shape[1], value_shape[3]);
+    assert_eq!(out.len(), heads * queries * width);
+    // With one query each, the heads of a group become the rows of one block and share its reads.
+    let (heads_per_task, rows) = if queries == 1 { (group, group) } else { (1, queries) };
+    let blocks = rows.div_ceil(BLOCK_QUERIES);
+    let (simd, out) = (pool.simd, Shared::new(out));
+    pool.run(heads / heads_per_task * blocks, &|task, scratch| {
+        let (head, block) = (task / blocks * heads_per_task, piece(task % blocks, BLOCK_QUERIES, rows));
+        let rows_of = |view| {
+            match Matrix::of(view, head) {
+                matrix if queries == 1 => Matrix { rows, row_stride: view.layout.strides[1], ..matrix },
+                matrix => matrix,
+            }
+            .with_rows(block.clone())
+        };
+        let visible = |part: &AttentionPart<'a>| Visible {
+            keys: Matrix::of(part.keys, head / group),
+            values: Matrix::of(part.values, head / group),
+            mask: rows_of(part.mask),
+            len: 0,
+        };
+        let mut parts: SmallVec<[Visible<'_>; 20]> = parts.iter().map(visible).collect();
+        // SAFETY: each task has its own rows of the result.
+        let out = unsafe { out.part((head * queries + block.start) * width, block.len() * width) };
+        attend(simd, scratch, rows_of(query), &mut parts, scale, out);
+    });
+}
+
+fn attend(
+    simd: Simd,
+    scratch: &mut Scratch,
+    query: Matrix<'_>,
+    parts: &mut [Visible<'_>],
+    scale: f32,
+    out: &mut [f32],
+) {
+    for part in parts.iter_mut() {
+        let distinct_rows = if part.mask.row_stride == 0 { 1 } else { part.mask.rows };
+        for row in (0..distinct_rows).rev().map(|row| part.mask.row(row)) {
+            part.len = (part.len..row.len)
+                .rfind(|&key| row.get(key) != f32::NEG_INFINITY)
+                .map_or(part.len, |key| key + 1);
+        }
+    }
+    if parts.iter().all(|part| part.len == 0) {
+        parts.iter_mut().for_each(|part| part.len = part.keys.rows);
+    }
+    let capacity: usize = parts.iter().map(|part| part.keys.rows).sum();
+    let total: usize = parts.iter().map(|part| part.len).sum();
+    scratch.packing.reserve(query.rows, capacity);
+    let scores = &mut scratch.scores.first(query.rows * capacity)[..query.rows * total];
+    let placed = || {
+        let place = |start: &mut usize, part: &'_ Visible<'_>| std::mem::replace(start, *start + part.len);
+        let starts = parts.iter().scan(0, move |start, part| Some(place(start, part)));
+        parts
+            .iter()
+            .zip(starts)
+            .filter(|(part, _)| part.len > 0)
+            .map(|(part, start)| (part, start..start + part.len))
+    };
+    let product = |left, right, accumulate| Product {
+        left,
+        right,
+        arithmetic: Arithmetic::Float,
+        accumulate,
+        left_key: None,
+    };
+
+    for (part, columns) in placed() {
+        let keys = part.keys.with_rows(0..part.len).transposed();
+        product(query, keys, false).compute(
+            simd,
+            &mut scratch.packing,
+            &mut Block::of(scores, total, columns),
+        );
+    }
+    with_lanes!(simd, |l| for (index, row) in scores.chunks_exact_mut(total).enumerate() {
+        for (part, columns) in placed() {
+            scale_and_mask(l, &mut row[columns], scale, part.mask.row(index));
+        }
+        softmax_in_place(l, Arithmetic::Float, row);
+    });
+    let width = out.len() / query.rows;
+    let shares = Matrix {
+        elements: (&*scores).into(),
+        rows: query.rows,
+        columns: total,
+        row_stride: total,
+        column_stride: 1,
+    };
+    for (index, (part, columns)) in placed().enumerate() {
+        product(shares.with_columns(columns), part.values.with_rows(0..part.len), index > 0).compute(
+            simd,
+            &mut scratch.packing,
+            &mut Block::of(out, width, 0..width),
+        );
+    }
+}
+
+#[inline(always)]
+fn scale_and_mask<L: Lanes>(l: L, scores: &mut [f32], scale: f32, mask: Run<'_>) {
+    for (index, lanes) in scores.chunks_mut(L::N).enumerate() {
+        let x = Run::from(&*lanes).load(l, 0, 0.0);
+        mask.load(l, index * L::N, 0.0).add_product(x, x.all(scale)).store(lanes);
+    }
+}

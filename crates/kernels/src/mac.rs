@@ -1,0 +1,128 @@
+//! The chip's multiply-accumulate: the scalar definition, and its steps in SIMD.
+//!
+//! The fast form adds each product to a float that starts at 192. Between 128 and 256 floats are
+//! 2^-16 apart, so one fused multiply-add rounds the product to the accumulator's grid and adds it
+//! exactly. Ties would go to even; setting the lowest bit of one factor moves them away from zero
+//! and is too small to move anything else. This holds while the sum stays within 64, which the
+//! kernels prove with a bound; otherwise they use the wide form, and near overflow the definition.
+
+use crate::simd::{Ints, Lanes, Vector};
+
+/// Steps of the accumulator in 1.0.
+const STEPS: f32 = 65536.0;
+const CENTRE: f32 = 192.0;
+
+/// Sums of magnitudes below this allow the fast form. The margin covers the bound's own rounding.
+pub(crate) const FAST_BOUND: f32 = 63.0;
+/// Sums of magnitudes below this cannot overflow.
+pub(crate) const WIDE_BOUND: f32 = 32000.0;
+
+/// The dot product of fp16 values as conv and matmul compute it, in the order given:
+///
+/// 1. A product is dropped if its factors' exponents add up to less than -16.
+/// 2. Otherwise it is rounded to a multiple of 2^-16, ties away from zero, and added exactly.
+/// 3. A sum, even a partial one, that reaches a magnitude of 32768 gives infinity.
+/// 4. The sum is rounded to fp16, ties away from zero.
+pub fn dot(terms: impl IntoIterator<Item = (f32, f32)>) -> f32 {
+    let exponent = |value: f32| ((value.to_bits() >> 23 & 0xFF) as i32 - 127).max(-14);
+    let read = |value: f32| if value.is_nan() { f64::INFINITY } else { f64::from(value) };
+    let mut steps = 0.0;
+    for (x, w) in terms {
+        if x != 0.0 && w != 0.0 && exponent(x) + exponent(w) >= -16 {
+            steps += (read(x) * read(w) * f64::from(STEPS)).round();
+            if steps.abs() >= 32768.0 * f64::from(STEPS) {
+                return f32::INFINITY.copysign(steps as f32);
+            }
+        }
+    }
+    round_ties_away(steps / f64::from(STEPS))
+}
+
+/// Rounds to fp16, ties away from zero.
+pub(crate) fn round_ties_away(value: f64) -> f32 {
+    let spacing = f64::from_bits(value.to_bits() & (0x7FF << 52)).max(2f64.powi(-14)) / 1024.0;
+    match (value / spacing).round() * spacing {
+        rounded if rounded.abs() <= 65504.0 => rounded as f32 + 0.0,
+        _ if value.is_nan() => 0.0,
+        _ => f32::INFINITY.copysign(value as f32),
+    }
+}
+
+/// One factor of a product, prepared once for many partners.
+#[derive(Clone, Copy)]
+pub(crate) struct Factor<L: Lanes> {
+    /// The value with its lowest bit set, unless it is zero.
+    pub nudged: Vector<L>,
+    /// The smallest magnitude of a partner whose product is kept.
+    pub threshold: Vector<L>,
+}
+
+impl<L: Lanes> Factor<L> {
+    #[inline(always)]
+    pub fn new(x: Vector<L>) -> Self {
+        let (bits, smallest_normal) = (x.bits(), x.all(2f32.powi(-14)));
+        let exponent = x.abs().max(smallest_normal).bits() & bits.all(0xFF << 23);
+        let threshold = bits.all((2 * 127 - 16) << 23) - exponent;
+        Self {
+            nudged: x.equals(x.all(0.0)).select(x, (bits | bits.all(1)).as_floats()),
+            // Subnormal partners count as 2^-14, so a threshold at or below that passes them all.
+            threshold: threshold.exceeds(smallest_normal.bits()).select(threshold.as_floats(), x.all(0.0)),
+        }
+    }
+
+    /// Adds the product with `w` to a sum from [`fast_zero`].
+    #[inline(always)]
+    pub fn add_fast(self, sum: Vector<L>, w: Vector<L>) -> Vector<L> {
+        sum.add_product_where(w.abs().at_least(self.threshold), self.nudged, w)
+    }
+
+    /// Adds the product with `w` to a sum in steps of the accumulator.
+    #[inline(always)]
+    pub fn add_wide(self, sum: Ints<L>, w: Vector<L>) -> Ints<L> {
+        let x = (self.nudged.bits() & sum.all(!1)).as_floats();
+        // Exact, as two 11-bit significands fit a float's 24.
+        let steps = x * (w * w.all(STEPS));
+        let rounded = (steps + ((steps & w.all(-0.0)) | w.all(0.5))).truncate();
+        w.abs().at_least(self.threshold).select_ints(sum + rounded, sum)
+    }
+}
+
+#[inline(always)]
+pub(crate) fn fast_zero<L: Lanes>(l: L) -> Vector<L> {
+    Vector::splat(l, CENTRE)
+}
+
+/// A fast sum in steps of the accumulator.
+#[inline(always)]
+pub(crate) fn fast_steps<L: Lanes>(sum: Vector<L>) -> Ints<L> {
+    sum.bits() - sum.all(CENTRE).bits()
+}
+
+/// Rounds steps of the accumulator to fp16, ties away from zero.
+#[inline(always)]
+pub(crate) fn finish<L: Lanes>(steps: Ints<L>) -> Vector<L> {
+    let magnitude = steps.abs();
+    // Converting must not round, or it could make a tie. The bits dropped lie below those of fp16.
+    let exact = magnitude.exceeds(steps.all(1 << 24)).select_ints(magnitude & steps.all(!0x7F), magnitude);
+    let rounded = (exact.to_floats().bits() + steps.all(0x1000)) & steps.all(!0x1FFF);
+    let signed = (rounded | (steps & steps.all(i32::MIN))).as_floats();
+    signed * signed.all(1.0 / STEPS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_definition_drops_rounds_and_overflows_as_measured() {
+        let step = 2f32.powi(-16);
+        assert_eq!(dot([(1.5, step), (2.5, -step * 3.0)]), (2.0 - 8.0) * step);
+        assert_eq!(dot([(1.999 * 2f32.powi(-9), 1.999 * 2f32.powi(-8))]), 0.0);
+        assert_eq!(dot([(2f32.powi(-8), 2f32.powi(-8))]), step);
+        assert_eq!(dot([(2048.0, 1.0), (1.0, 1.0)]), 2050.0);
+        assert_eq!(dot([(1000.0, 1.0); 32]), 32000.0);
+        assert_eq!(dot([(1000.0, 1.0); 33]), f32::INFINITY);
+        assert_eq!(dot([(30000.0, -1.0), (30000.0, -1.0), (30000.0, 2.0)]), f32::NEG_INFINITY);
+        assert_eq!(dot([(f32::INFINITY, 0.0), (3.0, 1.0)]), 3.0);
+    }
+}

@@ -1,0 +1,176 @@
+//! Matrix products. Weights are read where they lie, in any format and either orientation.
+
+mod dots;
+mod packing;
+#[cfg(test)]
+mod tests;
+mod tiles;
+
+use std::ops::Range;
+
+pub(crate) use self::packing::Packing;
+use crate::memory::{Block, Shared};
+use crate::simd::{Run, Simd, with_lanes};
+use crate::{Arithmetic, Elements, Pool, View, mac};
+
+/// Rows of the left matrix that are packed at once.
+const BLOCK_ROWS: usize = 128;
+/// Tasks divide columns in multiples of this, the widest panel.
+const COLUMN_UNIT: usize = 32;
+/// Up to this many rows, packing the right matrix costs more than it saves.
+const FEW_ROWS: usize = 4;
+/// Multiply-adds below which a second thread does not pay.
+const PARALLEL_WORK: usize = 1 << 15;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a> {
+    pub elements: Elements<'a>,
+    pub rows: usize,
+    pub columns: usize,
+    pub row_stride: usize,
+    pub column_stride: usize,
+}
+
+impl<'a> Matrix<'a> {
+    /// The last two axes of `view`, at a row-major position among the others.
+    pub fn of(view: View<'a>, batch: usize) -> Self {
+        let (layout, row) = (view.layout, view.layout.shape.len() - 2);
+        Self {
+            elements: view.elements.skip(layout.offset_of(batch, row)),
+            rows: layout.shape[row],
+            columns: layout.shape[row + 1],
+            row_stride: layout.strides[row],
+            column_stride: layout.strides[row + 1],
+        }
+    }
+
+    #[inline(always)]
+    pub fn transposed(self) -> Self {
+        let (rows, row_stride) = (self.columns, self.column_stride);
+        Self { rows, row_stride, columns: self.rows, column_stride: self.row_stride, ..self }
+    }
+
+    #[inline(always)]
+    pub fn with_rows(self, rows: Range<usize>) -> Self {
+        Self { elements: self.elements.skip(rows.start * self.row_stride), rows: rows.len(), ..self }
+    }
+
+    #[inline(always)]
+    pub fn with_columns(self, columns: Range<usize>) -> Self {
+        self.transposed().with_rows(columns).transposed()
+    }
+
+    #[inline(always)]
+    pub fn row(self, row: usize) -> Run<'a> {
+        Run {
+            elements: self.elements.skip(row * self.row_stride),
+            stride: self.column_stride,
+            len: self.columns,
+        }
+    }
+
+    #[inline(always)]
+    pub fn column(self, column: usize) -> Run<'a> {
+        self.transposed().row(column)
+    }
+}
+
+/// The `index`th piece of `size` in `0..total`.
+#[inline(always)]
+pub(crate) fn piece(index: usize, size: usize, total: usize) -> Range<usize> {
+    index * size..total.min((index + 1) * size)
+}
+
+/// One task's share of a product.
+#[derive(Clone, Copy)]
+pub(crate) struct Product<'a> {
+    /// At most [`BLOCK_ROWS`] rows.
+    pub left: Matrix<'a>,
+    pub right: Matrix<'a>,
+    pub arithmetic: Arithmetic,
+    /// Adds to the output instead of replacing it; for [`Arithmetic::Float`] only.
+    pub accumulate: bool,
+    /// Within a job, products with the same key have the same left matrix.
+    pub left_key: Option<usize>,
+}
+
+impl Product<'_> {
+    pub fn compute(self, simd: Simd, packing: &mut Packing, out: &mut Block<'_>) {
+        match (self.uses_dots(), self.arithmetic) {
+            (true, Arithmetic::Float) => {
+                with_lanes!(simd, |l| dots::multiply::<_, false>(l, self, packing, out))
+            }
+            (true, Arithmetic::Chip) => {
+                with_lanes!(simd, |l| dots::multiply::<_, true>(l, self, packing, out))
+            }
+            (false, Arithmetic::Float) => {
+                with_lanes!(simd, |l| tiles::multiply::<_, false>(l, self, packing, out))
+            }
+            (false, Arithmetic::Chip) => {
+                with_lanes!(simd, |l| tiles::multiply::<_, true>(l, self, packing, out))
+            }
+        }
+    }
+
+    fn uses_dots(self) -> bool {
+        self.left.rows <= FEW_ROWS && self.right.row_stride == 1 && !self.accumulate
+    }
+
+    /// One element by the scalar definition, for sums that may overflow.
+    #[inline(never)]
+    fn by_definition(self, row: usize, column: usize) -> f32 {
+        let (x, w) = (self.left.row(row), self.right.column(column));
+        mac::dot((0..x.len).map(|k| (x.get(k), w.get(k))))
+    }
+}
+
+/// Multiplies `[.., m, k]` by `[.., k, n]`, which have the same leading axes, into a dense `out`.
+pub fn matmul(pool: &mut Pool, arithmetic: Arithmetic, left: View<'_>, right: View<'_>, out: &mut [f32]) {
+    let (&[m, k], &[depth, n]) = (last_two(left), last_two(right));
+    let batches = left.layout.count() / (m * k);
+    assert!(k == depth && right.layout.count() == batches * k * n && out.len() == batches * m * n);
+
+    let row_blocks = m.div_ceil(BLOCK_ROWS);
+    let width = task_width(batches * row_blocks, m, k, n, pool.threads());
+    let (column_blocks, simd, out) = (n.div_ceil(width), pool.simd, Shared::new(out));
+    pool.run_if(
+        batches * m * k * n >= PARALLEL_WORK,
+        batches * row_blocks * column_blocks,
+        &|task, scratch| {
+            let (left_key, columns) = (task / column_blocks, piece(task % column_blocks, width, n));
+            let (batch, rows) = (left_key / row_blocks, piece(left_key % row_blocks, BLOCK_ROWS, m));
+            let product = Product {
+                left: Matrix::of(left, batch).with_rows(rows.clone()),
+                right: Matrix::of(right, batch).with_columns(columns.clone()),
+                arithmetic,
+                accumulate: false,
+                left_key: Some(left_key),
+            };
+            // SAFETY: each task has its own pair of row block and column block.
+            let mut block = unsafe { out.block(n, batch * m + rows.start..batch * m + rows.end, columns) };
+            product.compute(simd, &mut scratch.packing, &mut block);
+        },
+    );
+}
+
+fn last_two<'a>(view: View<'a>) -> &'a [usize; 2] {
+    view.layout.shape.last_chunk().expect("a matrix has two axes")
+}
+
+/// Columns per task: the widest that keeps the threads evenly busy.
+fn task_width(blocks: usize, m: usize, k: usize, n: usize, threads: usize) -> usize {
+    // With few rows the time goes into streaming weights, which wants long runs.
+    const STREAM_ELEMENTS: usize = 1 << 19;
+    let units = n.div_ceil(COLUMN_UNIT);
+    if m <= FEW_ROWS {
+        let rounds = (blocks * k * n).div_ceil(STREAM_ELEMENTS * threads);
+        let shares = if blocks.is_multiple_of(threads) {
+            (rounds * threads).div_ceil(blocks)
+        } else {
+            rounds * threads
+        };
+        return units.div_ceil(shares) * COLUMN_UNIT;
+    }
+    let finish_time = |width: &usize| (blocks * units.div_ceil(*width)).div_ceil(threads) * width;
+    [4, 3, 2, 1].into_iter().min_by_key(finish_time).unwrap_or(1) * COLUMN_UNIT
+}

@@ -1,0 +1,153 @@
+//! Copies operands into the order and form in which the inner loops read them.
+
+use super::{Matrix, Product};
+use crate::Format;
+use crate::mac::Factor;
+use crate::memory::Floats;
+use crate::simd::{Lanes, MOST_LANES, Vector};
+
+/// Terms per pass over a tile. Short passes keep the bound of the chip's fast form small.
+pub const DEPTH: usize = 64;
+/// Vectors across a panel.
+pub const ACROSS: usize = 2;
+
+/// [`DEPTH`] rows of the right matrix, [`ACROSS`] vectors wide.
+#[repr(align(64))]
+pub struct Panel(pub [f32; DEPTH * ACROSS * MOST_LANES]);
+
+/// The left matrix in stretches of [`DEPTH`], padded with zeros.
+#[derive(Default)]
+pub struct Left {
+    key: Option<usize>,
+    /// The values; for the chip, their [`Factor::nudged`].
+    pub values: Floats,
+    /// For the chip, each value's [`Factor::threshold`].
+    pub thresholds: Floats,
+    /// For the chip, the length of each stretch as a vector.
+    pub norms: Floats,
+}
+
+#[derive(Default)]
+pub struct Packing {
+    pub left: Left,
+    pub sums: Floats,
+    pub bounds: Floats,
+}
+
+impl Packing {
+    /// Keys mean nothing outside their job.
+    pub fn forget(&mut self) {
+        self.left.key = None;
+    }
+
+    /// Makes room for an fp32 left matrix now, so that smaller ones never allocate.
+    pub fn reserve(&mut self, rows: usize, depth: usize) {
+        self.left.values.first(rows * depth.next_multiple_of(DEPTH));
+    }
+}
+
+impl Left {
+    /// Stretch `pass` of `row` goes to position `place(row, pass)`.
+    #[inline(always)]
+    pub fn pack<L: Lanes, const CHIP: bool>(
+        &mut self,
+        l: L,
+        product: Product<'_>,
+        place: impl Fn(usize, usize) -> usize,
+    ) {
+        if product.left_key.is_some() && self.key == product.left_key {
+            return;
+        }
+        self.key = product.left_key;
+        let (left, passes) = (product.left, product.left.columns.div_ceil(DEPTH));
+        let (stretches, for_chip) = (left.rows * passes, usize::from(CHIP));
+        let values = self.values.first(stretches * DEPTH).as_chunks_mut::<DEPTH>().0;
+        let thresholds = self.thresholds.first(for_chip * stretches * DEPTH).as_chunks_mut::<DEPTH>().0;
+        let norms = self.norms.first(for_chip * stretches);
+        for row in 0..left.rows {
+            let run = left.row(row);
+            for pass in 0..passes {
+                let (at, mut squares) = (place(row, pass), Vector::splat(l, 0.0));
+                for k in (0..DEPTH).step_by(L::N) {
+                    let x = if pass * DEPTH + k < run.len {
+                        run.load(l, pass * DEPTH + k, 0.0)
+                    } else {
+                        squares.all(0.0)
+                    };
+                    if CHIP {
+                        let factor = Factor::new(x);
+                        factor.nudged.store(&mut values[at][k..]);
+                        factor.threshold.store(&mut thresholds[at][k..]);
+                        squares = squares.add_product(x, x);
+                    } else {
+                        x.store(&mut values[at][k..]);
+                    }
+                }
+                if CHIP {
+                    norms[at] = squares.sum().sqrt();
+                }
+            }
+        }
+    }
+}
+
+impl Panel {
+    /// Fills the first `part.rows` rows, with zeros to the right of `part`.
+    #[inline(always)]
+    pub fn pack<L: Lanes>(&mut self, l: L, part: Matrix<'_>) {
+        let width = ACROSS * L::N;
+        let whole = part.columns == width && part.row_stride == 1 && part.rows.is_multiple_of(L::N);
+        match part.elements.format {
+            Format::F32 if whole => self.pack_columns(l, part, Format::F32),
+            Format::F16 if whole => self.pack_columns(l, part, Format::F16),
+            Format::Bf16 if whole => self.pack_columns(l, part, Format::Bf16),
+            _ => {
+                for (k, out) in self.0.chunks_exact_mut(width).take(part.rows).enumerate() {
+                    for column in (0..width).step_by(L::N) {
+                        part.row(k).load(l, column, 0.0).store(&mut out[column..]);
+                    }
+                }
+            }
+        }
+    }
+
+    /// For a whole panel whose columns are contiguous, as those of transposed weights are.
+    #[inline(always)]
+    fn pack_columns<L: Lanes>(&mut self, l: L, part: Matrix<'_>, format: Format) {
+        let width = ACROSS * L::N;
+        let mut square = [Vector::splat(l, 0.0).1; MOST_LANES];
+        for column in (0..width).step_by(L::N) {
+            for k in (0..part.rows).step_by(L::N) {
+                for (lane, vector) in square[..L::N].iter_mut().enumerate() {
+                    let start = ((column + lane) * part.column_stride + k) * format.size();
+                    *vector = Vector::widen(l, format, &part.elements.bytes[start..]).1;
+                }
+                l.transpose(&mut square);
+                let out = &mut self.0[k * width + column..][..(L::N - 1) * width + L::N];
+                for (lane, &vector) in square[..L::N].iter().enumerate() {
+                    Vector(l, vector).store(&mut out[lane * width..]);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn row<L: Lanes>(&self, l: L, k: usize) -> [Vector<L>; ACROSS] {
+        let row = &self.0[k * ACROSS * L::N..][..ACROSS * L::N];
+        [Vector::load(l, row), Vector::load(l, &row[L::N..])]
+    }
+
+    /// The length of the longest column among the first `depth` rows; NaN if any entry is.
+    #[inline(always)]
+    pub fn norm<L: Lanes>(&self, l: L, depth: usize) -> f32 {
+        let mut squares = [Vector::splat(l, 0.0); ACROSS];
+        for k in 0..depth.min(DEPTH) {
+            for (squares, w) in squares.iter_mut().zip(self.row(l, k)) {
+                *squares = squares.add_product(w, w);
+            }
+        }
+        // Among floats without a sign, the order of the bits is that of the values, with NaN last.
+        let longest = squares[0].max_or_nan(squares[1]).abs().to_array().map(f32::to_bits).into_iter().max();
+        f32::from_bits(longest.unwrap_or(0)).sqrt()
+    }
+}

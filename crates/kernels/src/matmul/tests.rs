@@ -1,0 +1,123 @@
+use half::{bf16, f16};
+
+use super::*;
+use crate::testing::{assert_close, halves, pools};
+use crate::{Format, Layout};
+
+const SHAPES: [[usize; 4]; 7] = [
+    [1, 1, 1, 1],
+    [1, 1, 576, 70],
+    [3, 3, 64, 37],
+    [2, 2, 45, 9],
+    [1, 23, 200, 150],
+    [2, 7, 3, 33],
+    [1, 131, 80, 32],
+];
+
+/// Multiplies with the weights in each orientation, at an odd address.
+fn products(
+    arithmetic: Arithmetic,
+    [batch, m, k, n]: [usize; 4],
+    x: &[f32],
+    w: &[f32],
+    format: Format,
+) -> Vec<Vec<f32>> {
+    let encode = |value: f32| match format {
+        Format::F32 => value.to_le_bytes().to_vec(),
+        Format::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
+        Format::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
+    };
+    let (left, by_column) = (Layout::dense(&[batch, m, k]), Layout::dense(&[batch, n, k]).transposed());
+    let by_row: Vec<f32> = (0..w.len()).map(|position| View::new(w, &by_column).get(position)).collect();
+    let mut results = Vec::new();
+    for (values, layout) in [(w, &by_column), (&by_row, &Layout::dense(&[batch, k, n]))] {
+        let bytes: Vec<u8> = [0].into_iter().chain(values.iter().flat_map(|&value| encode(value))).collect();
+        for pool in &mut pools() {
+            let mut out = vec![f32::NAN; batch * m * n];
+            let right = View::new(Elements { format, bytes: &bytes[1..] }, layout);
+            matmul(pool, arithmetic, View::new(x, &left), right, &mut out);
+            results.push(out);
+        }
+    }
+    results
+}
+
+/// For each element of the result, its row of `x` and its column of `w`.
+fn terms<'a>(
+    [batch, m, k, n]: [usize; 4],
+    x: &'a [f32],
+    w: &'a [f32],
+) -> impl Iterator<Item = Vec<(f32, f32)>> + 'a {
+    (0..batch * m * n).map(move |at| {
+        let (row, column) = (&x[at / n * k..][..k], &w[(at / (m * n) * n + at % n) * k..][..k]);
+        row.iter().copied().zip(column.iter().copied()).collect()
+    })
+}
+
+fn assert_matches_definition(shape: [usize; 4], x: &[f32], w: &[f32]) -> Vec<f32> {
+    let expected: Vec<f32> = terms(shape, x, w).map(mac::dot).collect();
+    for found in products(Arithmetic::Chip, shape, x, w, Format::F16) {
+        let wrong = found.iter().zip(&expected).position(|(a, b)| a.to_bits() != b.to_bits());
+        assert_eq!(wrong.map(|at| (at, found[at], expected[at])), None, "{shape:?}");
+    }
+    expected
+}
+
+#[test]
+fn chip_products_have_the_bits_of_the_scalar_definition() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut overflows = 0;
+    // From all dropped, through ties and both forms, to overflow.
+    for (x_exponent, w_exponent, spread) in [
+        (-8, -6, 3),
+        (-12, 2, 12),
+        (3, -13, 6),
+        (0, 0, 2),
+        (2, 2, 14),
+        (5, 3, 4),
+        (8, 5, 20),
+        (8, 6, 2),
+        (15, 1, 3),
+    ] {
+        for shape @ [batch, m, k, n] in SHAPES {
+            let x = halves(&mut random, batch * m * k, x_exponent, spread);
+            let w = halves(&mut random, batch * n * k, w_exponent, spread);
+            overflows +=
+                assert_matches_definition(shape, &x, &w).iter().filter(|sum| sum.is_infinite()).count();
+        }
+    }
+    assert!(overflows > 1000);
+}
+
+#[test]
+fn chip_products_treat_infinity_nan_and_blocks_of_zeros_as_the_definition_does() {
+    let mut random = fastrand::Rng::with_seed(2);
+    for shape @ [batch, m, k, n] in SHAPES {
+        let (mut x, mut w) =
+            (halves(&mut random, batch * m * k, 0, 4), halves(&mut random, batch * n * k, 0, 4));
+        x.chunks_mut(k).for_each(|row| row[k / 2..].fill(0.0));
+        w[..n / 2 * k].fill(0.0);
+        for special in [f32::INFINITY, f32::NEG_INFINITY, f32::NAN, -f32::NAN] {
+            x[random.usize(..batch * m * k)] = special;
+            w[random.usize(..batch * n * k)] = special;
+        }
+        assert_matches_definition(shape, &x, &w);
+    }
+}
+
+#[test]
+fn float_products_match_f64_in_every_format() {
+    let mut random = fastrand::Rng::with_seed(3);
+    for shape @ [batch, m, k, n] in SHAPES {
+        let x: Vec<f32> = (0..batch * m * k).map(|_| random.f32() - 0.5).collect();
+        let w: Vec<f32> = (0..batch * n * k).map(|_| random.i32(-100..100) as f32 / 64.0).collect();
+        let dot =
+            |terms: Vec<(f32, f32)>| terms.iter().map(|&(x, w)| f64::from(x) * f64::from(w)).sum::<f64>();
+        let expected: Vec<f64> = terms(shape, &x, &w).map(dot).collect();
+        for format in [Format::F32, Format::F16, Format::Bf16] {
+            for found in products(Arithmetic::Float, shape, &x, &w, format) {
+                assert_close(&found, expected.iter().copied(), 2e-5);
+            }
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Threads that spin between jobs. A decoded token is hundreds of jobs of a few microseconds each,
+//! which is less than it takes to wake a sleeping thread.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::matmul::Packing;
+use crate::memory::Floats;
+use crate::simd::Simd;
+
+const SPIN_TIME: Duration = Duration::from_millis(1);
+
+/// One thread's working memory.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    pub packing: Packing,
+    pub scores: Floats,
+}
+
+struct Job<'a> {
+    task: &'a (dyn Fn(usize, &mut Scratch) + Sync),
+    count: usize,
+    next: AtomicUsize,
+}
+
+impl Job<'_> {
+    fn work(&self, scratch: &mut Scratch) {
+        scratch.packing.forget();
+        loop {
+            match self.next.fetch_add(1, Relaxed) {
+                index if index < self.count => (self.task)(index, scratch),
+                _ => return,
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Board {
+    /// Changes with every job.
+    epoch: AtomicUsize,
+    /// The current [`Job`], or null.
+    job: AtomicPtr<()>,
+    /// Workers that may be looking at `job`.
+    visitors: AtomicUsize,
+    panicked: AtomicBool,
+    closed: AtomicBool,
+}
+
+/// Takes the job down, also when the caller's own task panics.
+struct Posting<'a>(&'a Board);
+
+impl Drop for Posting<'_> {
+    fn drop(&mut self) {
+        self.0.job.store(std::ptr::null_mut(), SeqCst);
+        let mut spins = 0u32;
+        while self.0.visitors.load(SeqCst) != 0 {
+            pause(&mut spins);
+        }
+    }
+}
+
+/// Spins, and now and then lets another thread have the core. Says when it did.
+fn pause(spins: &mut u32) -> bool {
+    *spins = spins.wrapping_add(1);
+    let yields = spins.is_multiple_of(1024);
+    if yields {
+        thread::yield_now()
+    } else {
+        std::hint::spin_loop()
+    }
+    yields
+}
+
+pub struct Pool {
+    board: Arc<Board>,
+    workers: Vec<JoinHandle<()>>,
+    scratch: Scratch,
+    pub(crate) simd: Simd,
+}
+
+impl Pool {
+    /// `threads` counts the caller. If the system grants fewer, the pool makes do with those.
+    pub fn new(threads: usize) -> Self {
+        let board = Arc::new(Board::default());
+        let spawn = |index: usize| {
+            let board = board.clone();
+            thread::Builder::new().name(format!("anekit-{index}")).spawn(move || serve(&board)).ok()
+        };
+        let workers = (1..threads).map_while(spawn).collect();
+        Self { board, workers, scratch: Scratch::default(), simd: Simd::available()[0] }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `task` once with each index below `count`. A sleeping worker is never waited for.
+    pub(crate) fn run(&mut self, count: usize, task: &(dyn Fn(usize, &mut Scratch) + Sync)) {
+        let job = Job { task, count, next: AtomicUsize::new(0) };
+        if count <= 1 || self.workers.is_empty() {
+            return job.work(&mut self.scratch);
+        }
+        let posting = Posting(&self.board);
+        self.board.job.store((&raw const job).cast_mut().cast(), SeqCst);
+        self.board.epoch.fetch_add(1, SeqCst);
+        self.workers.iter().take(count - 1).for_each(|worker| worker.thread().unpark());
+        job.work(&mut self.scratch);
+        drop(posting);
+        assert!(!self.board.panicked.swap(false, SeqCst), "a kernel panicked on a worker thread");
+    }
+
+    /// As [`Pool::run`], but on the calling thread alone unless `parallel`.
+    pub(crate) fn run_if(
+        &mut self,
+        parallel: bool,
+        count: usize,
+        task: &(dyn Fn(usize, &mut Scratch) + Sync),
+    ) {
+        if parallel {
+            self.run(count, task)
+        } else {
+            Job { task, count, next: 0.into() }.work(&mut self.scratch)
+        }
+    }
+}
+
+fn serve(board: &Board) {
+    let (mut scratch, mut seen) = (Scratch::default(), 0);
+    while !board.closed.load(SeqCst) {
+        let (mut spins, mut idle_since) = (0, None);
+        while board.epoch.load(SeqCst) == seen {
+            if pause(&mut spins) && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME {
+                thread::park();
+            }
+        }
+        seen = board.epoch.load(SeqCst);
+        board.visitors.fetch_add(1, SeqCst);
+        // SAFETY: the poster nulls the pointer and then waits for `visitors` to reach zero before the
+        // job goes out of scope. We were counted before this load, so a job that we see outlives us.
+        if let Some(job) = unsafe { board.job.load(SeqCst).cast::<Job<'_>>().as_ref() }
+            && catch_unwind(AssertUnwindSafe(|| job.work(&mut scratch))).is_err()
+        {
+            board.panicked.store(true, SeqCst);
+        }
+        board.visitors.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.board.closed.store(true, SeqCst);
+        self.board.epoch.fetch_add(1, SeqCst);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            // A worker's panic has been reported by the job that caused it.
+            let _ = worker.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_and_a_panic_leaves_the_pool_usable() {
+        let mut pool = Pool::new(4);
+        let failing = catch_unwind(AssertUnwindSafe(|| pool.run(64, &|index, _| assert_ne!(index, 40))));
+        assert!(failing.is_err());
+        for count in 0..200 {
+            let runs: Vec<AtomicUsize> = (0..count).map(|_| 0.into()).collect();
+            pool.run(count, &|index, _| _ = runs[index].fetch_add(1, Relaxed));
+            assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Plain Rust, for processors without any of the other instruction sets.
+
+use half::f16;
+use rten_simd::isa::GenericIsa;
+use rten_simd::ops::BitOps;
+use rten_simd::{Isa, Simd};
+
+use super::{Lanes, MOST_LANES};
+use crate::{Elements, Format};
+
+type Four = <GenericIsa as Isa>::F32;
+
+fn each(lane: impl Fn(usize) -> f32) -> Four {
+    GenericIsa::new().f32().load(&std::array::from_fn::<_, 4, _>(lane))
+}
+
+impl Lanes for GenericIsa {
+    const N: usize = 4;
+    const REGISTERS: usize = 16;
+
+    #[inline(never)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    #[inline(never)]
+    fn load_f16(self, bytes: &[u8]) -> Four {
+        each(|lane| Elements { format: Format::F16, bytes }.get(lane))
+    }
+
+    fn load_bf16(self, bytes: &[u8]) -> Four {
+        each(|lane| Elements { format: Format::Bf16, bytes }.get(lane))
+    }
+
+    #[inline(never)]
+    fn round_to_f16(self, x: Four) -> Four {
+        each(|lane| f16::from_f32(x.to_array()[lane]).into())
+    }
+
+    #[inline(never)]
+    fn fused(self, x: Four, y: Four, sum: Four) -> Four {
+        each(|lane| x.to_array()[lane].mul_add(y.to_array()[lane], sum.to_array()[lane]))
+    }
+
+    #[inline(never)]
+    fn fused_where(self, mask: Self::M32, x: Four, y: Four, sum: Four) -> Four {
+        self.f32().select(self.fused(x, y, sum), sum, mask)
+    }
+
+    fn transpose(self, rows: &mut [Four; MOST_LANES]) {
+        let old = *rows;
+        (0..Self::N).for_each(|row| rows[row] = each(|lane| old[lane].to_array()[row]));
+    }
+
+    fn prefetch(self, _: *const u8) {}
+}

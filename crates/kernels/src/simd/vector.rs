@@ -1,0 +1,266 @@
+//! Vectors with operators, so that a kernel is written once and reads like scalar code.
+
+use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
+
+use rten_simd::ops::{BitOps, FloatOps, MaskOps, NumOps, SignedIntOps, ToFloat};
+use rten_simd::{Simd, SimdUnaryOp};
+
+use super::{Lanes, MOST_LANES};
+use crate::{Arithmetic, Elements, Format};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Vector<L: Lanes>(pub L, pub L::F32);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Ints<L: Lanes>(L, L::I32);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Mask<L: Lanes>(L, L::M32);
+
+macro_rules! operators {
+    ($ty:ident $element:ident: $($operator:ident $method:ident $op:ident),*) => {$(
+        impl<L: Lanes> $operator for $ty<L> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(self.0, self.0.$element().$op(self.1, other.1))
+            }
+        }
+    )*};
+}
+
+operators!(Vector f32: Add add add, Sub sub sub, Mul mul mul, Div div div, BitAnd bitand and, BitOr bitor or);
+operators!(Ints i32: Add add add, Sub sub sub, BitAnd bitand and, BitOr bitor or);
+
+impl<L: Lanes> Vector<L> {
+    #[inline(always)]
+    pub fn splat(l: L, value: f32) -> Self {
+        Self(l, l.f32().splat(value))
+    }
+
+    /// The same number in every lane.
+    #[inline(always)]
+    pub fn all(self, value: f32) -> Self {
+        Self::splat(self.0, value)
+    }
+
+    #[inline(always)]
+    pub fn load(l: L, values: &[f32]) -> Self {
+        Self::widen(l, Format::F32, bytemuck::cast_slice(values))
+    }
+
+    /// The first `L::N` values in `bytes`.
+    #[inline(always)]
+    pub fn widen(l: L, format: Format, bytes: &[u8]) -> Self {
+        Self(
+            l,
+            match format {
+                // SAFETY: the slice has the bytes of a whole vector, and the load takes any alignment.
+                Format::F32 => unsafe { bytes[..4 * L::N].as_ptr().cast::<L::F32>().read_unaligned() },
+                Format::F16 => l.load_f16(bytes),
+                Format::Bf16 => l.load_bf16(bytes),
+            },
+        )
+    }
+
+    /// Writes as many lanes as fit.
+    #[inline(always)]
+    pub fn store(self, out: &mut [f32]) {
+        let ops = self.0.f32();
+        if out.len() >= L::N {
+            // SAFETY: the slice has room for a whole vector.
+            unsafe { ops.store_ptr(self.1, out.as_mut_ptr()) }
+        } else {
+            // SAFETY: the mask selects only lanes that lie in the slice.
+            unsafe { ops.store_ptr_mask(self.1, out.as_mut_ptr(), ops.first_n_mask(out.len())) }
+        }
+    }
+
+    /// The lanes, then zeros.
+    #[inline(always)]
+    pub fn to_array(self) -> [f32; MOST_LANES] {
+        let mut lanes = [0.0; MOST_LANES];
+        self.store(&mut lanes);
+        lanes
+    }
+
+    /// Adds the lanes in an order that depends on the instruction set.
+    #[inline(always)]
+    pub fn sum(self) -> f32 {
+        self.0.f32().sum(self.1)
+    }
+
+    #[inline(always)]
+    pub fn abs(self) -> Self {
+        (self.bits() & Ints::splat(self.0, i32::MAX)).as_floats()
+    }
+
+    /// Unspecified where a lane is NaN.
+    #[inline(always)]
+    pub fn max(self, other: Self) -> Self {
+        Self(self.0, self.0.f32().max(self.1, other.1))
+    }
+
+    /// The larger lane, or NaN if either is.
+    #[inline(always)]
+    pub fn max_or_nan(self, other: Self) -> Self {
+        self.is_number().select(self.at_least(other).select(self, other), self)
+    }
+
+    #[inline(always)]
+    pub fn min_or_nan(self, other: Self) -> Self {
+        self.is_number().select(other.at_least(self).select(self, other), self)
+    }
+
+    /// The larger of this magnitude and that of `other`, or NaN if either is.
+    #[inline(always)]
+    pub fn max_magnitude(self, other: Self) -> Self {
+        Ints(self.0, self.0.i32().max(self.bits().1, other.abs().bits().1)).as_floats()
+    }
+
+    #[inline(always)]
+    pub fn at_least(self, other: Self) -> Mask<L> {
+        Mask(self.0, self.0.f32().ge(self.1, other.1))
+    }
+
+    #[inline(always)]
+    pub fn equals(self, other: Self) -> Mask<L> {
+        Mask(self.0, self.0.f32().eq(self.1, other.1))
+    }
+
+    #[inline(always)]
+    pub fn is_number(self) -> Mask<L> {
+        self.equals(self)
+    }
+
+    /// `self + x * y` with one rounding.
+    #[inline(always)]
+    pub fn add_product(self, x: Self, y: Self) -> Self {
+        Self(self.0, self.0.fused(x.1, y.1, self.1))
+    }
+
+    #[inline(always)]
+    pub fn add_product_where(self, mask: Mask<L>, x: Self, y: Self) -> Self {
+        Self(self.0, self.0.fused_where(mask.1, x.1, y.1, self.1))
+    }
+
+    #[inline(always)]
+    pub fn apply(self, op: &impl SimdUnaryOp<f32>) -> Self {
+        Self(self.0, op.eval(self.0, self.1))
+    }
+
+    /// Makes an fp32 result what `arithmetic` would give.
+    #[inline(always)]
+    pub fn finish(self, arithmetic: Arithmetic) -> Self {
+        match arithmetic {
+            Arithmetic::Float => self,
+            Arithmetic::Chip => {
+                let rounded = Self(self.0, self.0.round_to_f16(self.1));
+                self.is_number().select(rounded + self.all(0.0), self.all(0.0))
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn bits(self) -> Ints<L> {
+        Ints(self.0, self.1.reinterpret_cast())
+    }
+
+    #[inline(always)]
+    pub fn truncate(self) -> Ints<L> {
+        Ints(self.0, self.0.f32().to_int_trunc(self.1))
+    }
+}
+
+impl<L: Lanes> Ints<L> {
+    #[inline(always)]
+    pub fn splat(l: L, value: i32) -> Self {
+        Self(l, l.i32().splat(value))
+    }
+
+    #[inline(always)]
+    pub fn all(self, value: i32) -> Self {
+        Self::splat(self.0, value)
+    }
+
+    #[inline(always)]
+    pub fn abs(self) -> Self {
+        Self(self.0, self.0.i32().abs(self.1))
+    }
+
+    #[inline(always)]
+    pub fn exceeds(self, other: Self) -> Mask<L> {
+        Mask(self.0, self.0.i32().gt(self.1, other.1))
+    }
+
+    /// The same bits.
+    #[inline(always)]
+    pub fn as_floats(self) -> Vector<L> {
+        Vector(self.0, self.1.reinterpret_cast())
+    }
+
+    /// The same numbers.
+    #[inline(always)]
+    pub fn to_floats(self) -> Vector<L> {
+        Vector(self.0, self.0.i32().to_float(self.1))
+    }
+}
+
+impl<L: Lanes> Mask<L> {
+    #[inline(always)]
+    pub fn select(self, set: Vector<L>, clear: Vector<L>) -> Vector<L> {
+        Vector(self.0, self.0.f32().select(set.1, clear.1, self.1))
+    }
+
+    #[inline(always)]
+    pub fn select_ints(self, set: Ints<L>, clear: Ints<L>) -> Ints<L> {
+        Ints(self.0, self.0.i32().select(set.1, clear.1, self.1))
+    }
+
+    #[inline(always)]
+    pub fn all(self) -> bool {
+        self.0.m32().all(self.1)
+    }
+}
+
+/// Evenly spaced elements, such as a row of a view.
+#[derive(Clone, Copy)]
+pub(crate) struct Run<'a> {
+    pub elements: Elements<'a>,
+    pub stride: usize,
+    pub len: usize,
+}
+
+impl<'a> From<&'a [f32]> for Run<'a> {
+    #[inline(always)]
+    fn from(values: &'a [f32]) -> Self {
+        Self { elements: values.into(), stride: 1, len: values.len() }
+    }
+}
+
+impl Run<'_> {
+    #[inline(always)]
+    pub fn get(self, position: usize) -> f32 {
+        self.elements.get(position * self.stride)
+    }
+
+    /// The vector at `start`, with `filler` past the end of the run.
+    #[inline(always)]
+    pub fn load<L: Lanes>(self, l: L, start: usize, filler: f32) -> Vector<L> {
+        let Elements { format, bytes } = self.elements;
+        match (self.stride, start + L::N <= self.len) {
+            (1, true) if format == Format::F32 => Vector::widen(l, Format::F32, &bytes[4 * start..]),
+            (1, true) => Vector::widen(l, format, &bytes[2 * start..]),
+            (0, true) => Vector::splat(l, self.elements.get(0)),
+            _ => Vector::load(l, &self.collect(start..self.len.min(start + L::N), filler)),
+        }
+    }
+
+    #[inline(never)]
+    fn collect(self, positions: std::ops::Range<usize>, filler: f32) -> [f32; MOST_LANES] {
+        let mut lanes = [filler; MOST_LANES];
+        lanes.iter_mut().zip(positions).for_each(|(lane, position)| *lane = self.get(position));
+        lanes
+    }
+}

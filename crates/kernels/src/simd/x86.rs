@@ -1,0 +1,170 @@
+//! AVX-512 and AVX2.
+
+use std::arch::x86_64::*;
+
+use rten_simd::Isa;
+use rten_simd::isa::{Avx2Isa, Avx512Isa};
+use rten_simd::ops::BitOps;
+
+use super::{Lanes, MOST_LANES};
+
+#[inline(always)]
+fn prefetch(address: *const u8) {
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+}
+
+impl Lanes for Avx512Isa {
+    const N: usize = 16;
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,f16c")]
+        #[inline(never)]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` exists only if the processor has these features.
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8]) -> Self::F32 {
+        // SAFETY: `self` proves AVX-512, and the slice has the 32 bytes that are read.
+        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast())) }.into()
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8]) -> Self::F32 {
+        // SAFETY: `self` proves AVX-512, and the slice has the 32 bytes that are read.
+        unsafe {
+            let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes[..32].as_ptr().cast()));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide)).into()
+        }
+    }
+
+    #[inline(always)]
+    fn round_to_f16(self, x: Self::F32) -> Self::F32 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_cvtph_ps(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0)) }.into()
+    }
+
+    #[inline(always)]
+    fn fused(self, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_fmadd_ps(x.0, y.0, sum.0) }.into()
+    }
+
+    #[inline(always)]
+    fn fused_where(self, mask: Self::M32, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_mask3_fmadd_ps(x.0, y.0, sum.0, mask) }.into()
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [Self::F32; MOST_LANES]) {
+        // SAFETY: `self` proves AVX-512.
+        unsafe {
+            for i in [0, 4, 8, 12] {
+                let (a, b, c, d) = (rows[i].0, rows[i + 1].0, rows[i + 2].0, rows[i + 3].0);
+                let (ab_low, ab_high) = (_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+                let (cd_low, cd_high) = (_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+                rows[i] = _mm512_shuffle_ps::<0x44>(ab_low, cd_low).into();
+                rows[i + 1] = _mm512_shuffle_ps::<0xEE>(ab_low, cd_low).into();
+                rows[i + 2] = _mm512_shuffle_ps::<0x44>(ab_high, cd_high).into();
+                rows[i + 3] = _mm512_shuffle_ps::<0xEE>(ab_high, cd_high).into();
+            }
+            for i in 0..4 {
+                let (a, b, c, d) = (rows[i].0, rows[i + 4].0, rows[i + 8].0, rows[i + 12].0);
+                let (ab_even, ab_odd) =
+                    (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xDD>(a, b));
+                let (cd_even, cd_odd) =
+                    (_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xDD>(c, d));
+                rows[i] = _mm512_shuffle_f32x4::<0x88>(ab_even, cd_even).into();
+                rows[i + 4] = _mm512_shuffle_f32x4::<0x88>(ab_odd, cd_odd).into();
+                rows[i + 8] = _mm512_shuffle_f32x4::<0xDD>(ab_even, cd_even).into();
+                rows[i + 12] = _mm512_shuffle_f32x4::<0xDD>(ab_odd, cd_odd).into();
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        prefetch(address);
+    }
+}
+
+impl Lanes for Avx2Isa {
+    const N: usize = 8;
+    const REGISTERS: usize = 16;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` exists only if the processor has these features.
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8]) -> Self::F32 {
+        // SAFETY: `self` proves F16C, and the slice has the 16 bytes that are read.
+        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }.into()
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8]) -> Self::F32 {
+        // SAFETY: `self` proves AVX2, and the slice has the 16 bytes that are read.
+        unsafe {
+            let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide)).into()
+        }
+    }
+
+    #[inline(always)]
+    fn round_to_f16(self, x: Self::F32) -> Self::F32 {
+        // SAFETY: `self` proves F16C.
+        unsafe { _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0)) }.into()
+    }
+
+    #[inline(always)]
+    fn fused(self, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32 {
+        // SAFETY: `self` proves FMA.
+        unsafe { _mm256_fmadd_ps(x.0, y.0, sum.0) }.into()
+    }
+
+    #[inline(always)]
+    fn fused_where(self, mask: Self::M32, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32 {
+        self.fused(x, self.f32().select(y, self.f32().zero(), mask), sum)
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [Self::F32; MOST_LANES]) {
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            for i in [0, 4] {
+                let (a, b, c, d) = (rows[i].0, rows[i + 1].0, rows[i + 2].0, rows[i + 3].0);
+                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                rows[i] = _mm256_shuffle_ps::<0x44>(ab_low, cd_low).into();
+                rows[i + 1] = _mm256_shuffle_ps::<0xEE>(ab_low, cd_low).into();
+                rows[i + 2] = _mm256_shuffle_ps::<0x44>(ab_high, cd_high).into();
+                rows[i + 3] = _mm256_shuffle_ps::<0xEE>(ab_high, cd_high).into();
+            }
+            for i in 0..4 {
+                let (a, b) = (rows[i].0, rows[i + 4].0);
+                rows[i] = _mm256_permute2f128_ps::<0x20>(a, b).into();
+                rows[i + 4] = _mm256_permute2f128_ps::<0x31>(a, b).into();
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        prefetch(address);
+    }
+}
