@@ -1,1 +1,12 @@
-//! Executes MIL graphs in fp32 or in the Neural Engine's arithmetic.
+//! Executes a graph on the processor: in fp32 for the `cpu` device, or with the chip's arithmetic
+//! for `sim`. It plans once and allocates nothing per run, and it knows no model family.
+
+mod executable;
+mod mode;
+mod plan;
+mod port;
+mod step;
+
+pub use executable::{Executable, Machine, Observer};
+pub use mode::{Mode, Quirks};
+pub use port::PortLayout;

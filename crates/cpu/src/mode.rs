@@ -1,0 +1,46 @@
+//! The two kinds of arithmetic.
+
+use anekit_kernels::Arithmetic;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// fp32 throughout, with no rounding between ops.
+    Float,
+    /// fp16 between ops, the 16.16 accumulator, and one chip's measured faults.
+    Chip(Quirks),
+}
+
+/// Behaviour that differs between chips. The compiler's chip table says which has what.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Quirks {
+    /// A slice that starts inside the last axis turns magnitudes above 4094 into infinity.
+    pub slice_overflows: bool,
+    /// So does a product with int8 weights.
+    pub int8_product_overflows: bool,
+    /// `softplus` gives 0 from 11 up.
+    pub softplus_cliff: bool,
+    /// `round` adds one to magnitudes from 1024 up.
+    pub round_overshoots: bool,
+    /// Multiplying the result of `floor`, `ceil` or `round` by a scalar does nothing.
+    pub rounding_drops_scale: bool,
+    /// `reduce_sum` rounds ties away from zero.
+    pub sum_ties_away: bool,
+    /// `scaled_dot_product_attention` ignores its mask.
+    pub ignores_attention_mask: bool,
+}
+
+impl Mode {
+    pub(crate) fn arithmetic(self) -> Arithmetic {
+        match self {
+            Self::Float => Arithmetic::Float,
+            Self::Chip(_) => Arithmetic::Chip,
+        }
+    }
+
+    pub(crate) fn quirks(self) -> Quirks {
+        match self {
+            Self::Float => Quirks::default(),
+            Self::Chip(quirks) => quirks,
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Plans the elementwise ops, with the chip's edge cases.
+
+use anekit_base::Result;
+use anekit_ir::{Call, DType, Op, Value};
+use anekit_kernels::{self as kernels, Arithmetic, Binary, Unary};
+
+use super::Planner;
+use crate::Mode;
+use crate::step::Place;
+
+/// What the chip gives for the logarithm of zero.
+const LOG_OF_ZERO: f64 = -45440.0;
+/// The largest magnitude that survives the chip's narrow data path.
+const NARROW_PATH_LIMIT: f32 = 4094.0;
+
+impl Planner<'_> {
+    pub(super) fn unary_op(&mut self, call: Call<'_>, function: fn(f64, [f64; 2]) -> f64) -> Result<Place> {
+        let (x, dtype) = (self.clean_operand(call, "x")?, call.ty("x").dtype);
+        let (on_chip, quirks) = (self.mode != Mode::Float, self.mode.quirks());
+        let parameters =
+            call.parameters()?.map(|value| if on_chip { DType::Fp16.round(value) } else { value });
+        let plain = move |x: f64| function(x, parameters);
+        let kernel = match call.op {
+            _ if !dtype.is_float() => return self.map(x, dtype, plain),
+            Op::Abs => Unary::Abs,
+            Op::Erf => Unary::Erf,
+            Op::Exp => Unary::Exp,
+            Op::Gelu if parameters[0] == 0.0 => Unary::Gelu,
+            Op::Gelu if parameters[0] == 1.0 => Unary::GeluTanh,
+            Op::Relu => Unary::Relu,
+            Op::Sigmoid => Unary::Sigmoid,
+            Op::Silu => Unary::Silu,
+            Op::Tanh => Unary::Tanh,
+            Op::Square => return self.binary(self.mode.arithmetic(), Binary::Mul, x.clone(), x),
+            Op::Log if on_chip => {
+                return self.map(x, dtype, move |x| if x == -parameters[0] { LOG_OF_ZERO } else { plain(x) });
+            }
+            Op::Softplus if on_chip => {
+                let cliff = if quirks.softplus_cliff { 11.0 } else { f64::INFINITY };
+                return self.map(x, dtype, move |x| if x >= cliff { 0.0 } else { plain(x) });
+            }
+            Op::Round if quirks.round_overshoots => {
+                return self.map(
+                    x,
+                    dtype,
+                    move |x| if x.abs() >= 1024.0 { x + x.signum() } else { plain(x) },
+                );
+            }
+            _ => return self.map(x, dtype, plain),
+        };
+        self.unary(self.mode.arithmetic(), kernel, x)
+    }
+
+    pub(super) fn binary_op(
+        &mut self,
+        call: Call<'_>,
+        shape: &[usize],
+        function: fn(f64, f64) -> f64,
+    ) -> Result<Place> {
+        if let Some(unscaled) = self.dropped_scale(call) {
+            return self.clean(unscaled).and_then(|place| self.reshaped(place, shape));
+        }
+        let ([x, y], dtype) = (self.broadcast_operands(call, ["x", "y"], shape)?, call.ty("x").dtype);
+        let kernel = match call.op {
+            _ if !dtype.is_float() => None,
+            Op::Add => Some(Binary::Add),
+            Op::Sub => Some(Binary::Sub),
+            Op::Mul => Some(Binary::Mul),
+            Op::RealDiv => Some(Binary::Div),
+            Op::Maximum => Some(Binary::Max),
+            Op::Minimum => Some(Binary::Min),
+            _ => None,
+        };
+        match kernel {
+            Some(kernel) => self.binary(self.mode.arithmetic(), kernel, x, y),
+            None => self.zip(x, y, dtype, function),
+        }
+    }
+
+    /// The operand that the chip returns unscaled, if this is a rounding times a scalar.
+    fn dropped_scale(&self, call: Call<'_>) -> Option<Value> {
+        let (x, y) = (call.value("x"), call.value("y"));
+        let is_hit = |&(rounded, scale): &(Value, Value)| {
+            self.graph
+                .producer(rounded)
+                .is_some_and(|node| matches!(node.op, Op::Floor | Op::Ceil | Op::Round))
+                && self.graph.constant(scale).is_some_and(|scale| scale.ty().count() == 1)
+        };
+        let applies = call.op == Op::Mul && self.mode.quirks().rounding_drops_scale;
+        [(x, y), (y, x)].into_iter().find(is_hit).filter(|_| applies).map(|(rounded, _)| rounded)
+    }
+
+    pub(super) fn compare(
+        &mut self,
+        call: Call<'_>,
+        shape: &[usize],
+        test: fn(f64, f64) -> bool,
+    ) -> Result<Place> {
+        let [x, y] = self.broadcast_operands(call, ["x", "y"], shape)?;
+        self.zip(x, y, DType::Bool, move |x, y| test(x, y).into())
+    }
+
+    pub(super) fn select(&mut self, call: Call<'_>, shape: &[usize]) -> Result<Place> {
+        let operands = self.broadcast_operands(call, ["cond", "a", "b"], shape)?;
+        self.compute(operands, shape, |_, views, out| {
+            for (position, out) in out.iter_mut().enumerate() {
+                *out = views[if views[0].get(position) != 0.0 { 1 } else { 2 }].get(position);
+            }
+        })
+    }
+
+    pub(super) fn cast(&mut self, value: Value, dtype: DType) -> Result<Place> {
+        let x = self.clean(value)?;
+        self.rounded(x, dtype)
+    }
+
+    /// Makes fp32 results values of `dtype`, as far as the mode rounds between ops.
+    pub(super) fn rounded(&mut self, x: Place, dtype: DType) -> Result<Place> {
+        match self.mode {
+            _ if !dtype.is_float() => self.map(x, dtype, |x| x),
+            Mode::Float => Ok(x),
+            Mode::Chip(_) => self.unary(Arithmetic::Chip, Unary::Identity, x),
+        }
+    }
+
+    /// What the chip's narrow data path makes of a tensor.
+    pub(super) fn through_narrow_path(&mut self, x: Place) -> Result<Place> {
+        let x = self.copied(x)?;
+        let limit = |x: f32| if x.abs() > NARROW_PATH_LIMIT { f32::INFINITY.copysign(x) } else { x };
+        self.compute([x.clone()], x.shape(), move |_, views, out| {
+            out.iter_mut()
+                .enumerate()
+                .for_each(|(position, out)| *out = limit(views[0].elements.get(position)));
+        })
+    }
+
+    pub(super) fn unary(&mut self, arithmetic: Arithmetic, op: Unary<'static>, x: Place) -> Result<Place> {
+        self.compute([x.clone()], x.shape(), move |pool, views, out| {
+            kernels::unary(pool, arithmetic, op, views[0], out)
+        })
+    }
+
+    /// `y` broadcasts to the shape of `x`.
+    pub(super) fn binary(
+        &mut self,
+        arithmetic: Arithmetic,
+        op: Binary<'static>,
+        x: Place,
+        y: Place,
+    ) -> Result<Place> {
+        self.compute(
+            [x.clone(), y.with(y.layout.broadcast(x.shape()))],
+            x.shape(),
+            move |pool, views, out| {
+                kernels::binary(pool, arithmetic, op, views[0], views[1], out);
+            },
+        )
+    }
+
+    /// Applies a scalar function whose results are of `dtype`.
+    pub(super) fn map(
+        &mut self,
+        x: Place,
+        dtype: DType,
+        function: impl Fn(f64) -> f64 + Send + Sync + 'static,
+    ) -> Result<Place> {
+        let arithmetic = self.arithmetic_for(dtype);
+        self.compute([x.clone()], x.shape(), move |pool, views, out| {
+            kernels::unary(
+                pool,
+                arithmetic,
+                Unary::Scalar(&|x| narrow(function(x.into()), dtype)),
+                views[0],
+                out,
+            );
+        })
+    }
+
+    fn zip(
+        &mut self,
+        x: Place,
+        y: Place,
+        dtype: DType,
+        function: impl Fn(f64, f64) -> f64 + Send + Sync + 'static,
+    ) -> Result<Place> {
+        let arithmetic = self.arithmetic_for(dtype);
+        self.compute([x.clone(), y], x.shape(), move |pool, views, out| {
+            let pair = |x: f32, y: f32| narrow(function(x.into(), y.into()), dtype);
+            kernels::binary(pool, arithmetic, Binary::Scalar(&pair), views[0], views[1], out);
+        })
+    }
+
+    fn broadcast_operands<const N: usize>(
+        &mut self,
+        call: Call<'_>,
+        names: [&str; N],
+        shape: &[usize],
+    ) -> Result<[Place; N]> {
+        let mut places = Vec::new();
+        for name in names {
+            let place = self.clean_operand(call, name)?;
+            places.push(place.with(place.layout.broadcast(shape)));
+        }
+        Ok(places.try_into().expect("there is a place for each name"))
+    }
+}
+
+fn narrow(value: f64, dtype: DType) -> f32 {
+    (if dtype.is_float() { value } else { dtype.round(value) }) as f32
+}

@@ -1,0 +1,109 @@
+//! Plans reductions, softmax and norms. The kernels work along the last axis, so other axes are
+//! moved there as views.
+
+use anekit_base::{Error, Result};
+use anekit_ir::{Call, Op, Shape};
+use anekit_kernels::{self as kernels, Arithmetic, Binary, Layout, Reduction};
+
+use super::Planner;
+use crate::step::Place;
+
+/// The other axes in order, then `axes`.
+fn order_ending_in(axes: &[usize], rank: usize) -> Shape {
+    (0..rank).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect()
+}
+
+impl Planner<'_> {
+    /// `x` with `axes` merged into one last axis.
+    fn merge_last(&mut self, x: &Place, axes: &[usize]) -> Result<Place> {
+        let moved = x.with(x.layout.permuted(&order_ending_in(axes, x.shape().len())));
+        let (kept, merged) = moved.shape().split_at(x.shape().len() - axes.len());
+        let shape: Shape = kept.iter().copied().chain([merged.iter().product()]).collect();
+        self.reshaped(moved, &shape)
+    }
+
+    /// The reverse of [`Planner::merge_last`], for a dense result.
+    fn restore_axes(rows: &Place, axes: &[usize], shape: &[usize]) -> Place {
+        let order = order_ending_in(axes, shape.len());
+        let moved: Shape = order.iter().map(|&axis| shape[axis]).collect();
+        let mut inverse: Shape = (0..shape.len()).collect();
+        inverse.sort_by_key(|&position| order[position]);
+        rows.with(Layout::dense(&moved).permuted(&inverse))
+    }
+
+    fn reduce(
+        &mut self,
+        arithmetic: Arithmetic,
+        reduction: Reduction,
+        rows: Place,
+        shape: &[usize],
+    ) -> Result<Place> {
+        self.compute([rows], shape, move |pool, views, out| {
+            kernels::reduce(pool, arithmetic, reduction, views[0], out)
+        })
+    }
+
+    pub(super) fn reduce_op(&mut self, call: Call<'_>, shape: &[usize]) -> Result<Place> {
+        let (mut x, dtype) = (call.value("x"), call.ty("x").dtype);
+        let reduction = match (call.op, self.graph.producer(x)) {
+            (Op::ReduceMax, Some(magnitude)) if magnitude.op == Op::Abs => {
+                x = self.graph.call(magnitude).value("x");
+                Reduction::Peak
+            }
+            (Op::ReduceMax, _) => Reduction::Max,
+            (Op::ReduceMin, _) => Reduction::Min,
+            (Op::ReduceSum, _) if self.mode.quirks().sum_ties_away && dtype.is_float() => {
+                Reduction::SumTiesAway
+            }
+            (Op::ReduceSum, _) => Reduction::Sum,
+            (Op::ReduceMean, _) => Reduction::Mean,
+            (Op::ReduceL1Norm, _) => Reduction::L1Norm,
+            (Op::ReduceL2Norm, _) => Reduction::L2Norm,
+            (Op::ReduceSumSquare, _) => Reduction::SumOfSquares,
+            (op, _) => return Err(Error::internal(format!("{op} has no kernel"))),
+        };
+        let x = self.clean(x)?;
+        let rows = self.merge_last(&x, &call.axes()?)?;
+        let reduced = self.reduce(self.arithmetic_for(dtype), reduction, rows, shape)?;
+        if dtype.is_float() { Ok(reduced) } else { self.rounded(reduced, dtype) }
+    }
+
+    pub(super) fn softmax(&mut self, call: Call<'_>) -> Result<Place> {
+        let (x, arithmetic) = (self.clean_operand(call, "x")?, self.mode.arithmetic());
+        let axes = [call.axis(x.shape().len())?];
+        let rows = self.merge_last(&x, &axes)?;
+        let shares = self.compute([rows.clone()], rows.shape(), move |pool, views, out| {
+            kernels::softmax(pool, arithmetic, views[0], out);
+        })?;
+        Ok(Self::restore_axes(&shares, &axes, x.shape()))
+    }
+
+    /// `layer_norm` or `rms_norm`, in fp32 with one rounding at the end.
+    pub(super) fn norm(&mut self, call: Call<'_>) -> Result<Place> {
+        let (x, axes, epsilon) = (self.clean_operand(call, "x")?, call.axes()?, call.real("epsilon") as f32);
+        let mut rows = self.merge_last(&x, &axes)?;
+        let (width, outer) = rows
+            .shape()
+            .split_last()
+            .map(|(&width, outer)| (width, Shape::from(outer)))
+            .expect("rows have an axis");
+        if call.op == Op::LayerNorm {
+            let mean =
+                self.reduce(Arithmetic::Float, Reduction::Mean, rows.clone(), &[&outer[..], &[1]].concat())?;
+            rows = self.binary(Arithmetic::Float, Binary::Sub, rows, mean)?;
+        }
+        let gain = match call.optional("gamma") {
+            Some(gamma) => self.clean(gamma).and_then(|gamma| self.reshaped(gamma, &[width]))?,
+            None => self.scalar(1.0).with(Layout::dense(&[]).broadcast(&[width])),
+        };
+        let mut normed = self.compute([rows.clone(), gain], rows.shape(), move |pool, views, out| {
+            kernels::rms_norm(pool, views[0], views[1], epsilon, out);
+        })?;
+        if let Some(beta) = (call.op == Op::LayerNorm).then(|| call.optional("beta")).flatten() {
+            let beta = self.clean(beta).and_then(|beta| self.reshaped(beta, &[width]))?;
+            normed = self.binary(Arithmetic::Float, Binary::Add, normed, beta)?;
+        }
+        let normed = self.rounded(normed, call.ty("x").dtype)?;
+        Ok(Self::restore_axes(&normed, &axes, x.shape()))
+    }
+}
