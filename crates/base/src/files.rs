@@ -55,7 +55,7 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     })
 }
 
-/// Maps a file for reading. The mapping lasts as long as any slice of it.
+/// Maps a file for reading, with its pages ready so that the first run is not slowed by faults. The mapping lasts as long as any slice of it.
 #[allow(unsafe_code)]
 pub fn map(path: &Path) -> Result<Bytes> {
     let fail = |error: io::Error| Error::io("read", path, &error);
@@ -67,7 +67,7 @@ pub fn map(path: &Path) -> Result<Bytes> {
     // SAFETY: sound while nobody rewrites the file in place. anekit only ever replaces files by
     // renaming, which leaves a mapping intact; like any tool that maps weights, it has to trust
     // other programs to leave them alone during a run.
-    let mapping = unsafe { memmap2::Mmap::map(&file) }.map_err(fail)?;
+    let mapping = unsafe { memmap2::MmapOptions::new().populate().map(&file) }.map_err(fail)?;
     Ok(Bytes::from_owner(mapping))
 }
 
@@ -112,6 +112,19 @@ pub fn write_atomically(
         })
     };
     outcome.map_err(|error| Error::io("write", path, &error))
+}
+
+/// Writes indented JSON, whole or not at all.
+pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
+    write_atomically(path, |file| {
+        serde_json::to_writer_pretty(&mut *file, value)?;
+        file.write_all(b"\n")
+    })
+}
+
+/// Creates a folder and any that are missing above it.
+pub fn create_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).map_err(|error| Error::io("create", path, &error))
 }
 
 #[cfg(test)]

@@ -1,1 +1,75 @@
-//! Lowers MIL graphs to plans for the Neural Engine.
+//! Lowers graphs to programs that a chip is known to take, and that keep clear of its number limits.
+//!
+//! [`canonicalize`] first; measure [`Ranges`] on its result; then [`lower`].
+
+mod chip;
+mod forms;
+mod partition;
+mod passes;
+mod plan;
+mod rules;
+mod scaling;
+
+use anekit_base::Result;
+use anekit_ir::{DType, Graph, verify};
+
+pub use chip::Chip;
+pub use forms::{Routes, attested_routes, form_of};
+pub use plan::{Function, Placement, PortSpec, Step};
+pub use rules::{Effect, Finding, Rule, findings};
+pub use scaling::{Key as RangeKey, Ranges};
+
+/// Layers above which a decoder's program failed to run (ANEForge, pull request 254).
+pub const MOST_LAYERS_PER_PROGRAM: usize = 24;
+/// Weights of 1.5 GB compile and 3.4 GB do not (ANEForge, llm.py).
+pub const MOST_WEIGHT_BYTES: usize = 1_600_000_000;
+
+/// A graph in few ops and fp32, with the port types that it was written with.
+pub struct Canonical {
+    graph: Graph,
+    input_dtypes: Vec<DType>,
+    output_dtypes: Vec<DType>,
+}
+
+impl Canonical {
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+}
+
+/// Rewrites a graph into the few ops that the later passes know. The result suits every chip.
+pub fn canonicalize(source: &Graph) -> Result<Canonical> {
+    let graph = checked("fold", passes::fold_constants(source)?)?;
+    let graph = checked("widen", passes::retype(&graph, DType::Fp32)?)?;
+    let graph = checked("fuse norms", passes::fuse_norms(&graph)?)?;
+    let graph = checked("simplify", passes::simplify(&graph)?)?;
+    let dtypes = |ports: &[anekit_ir::Port]| ports.iter().map(|port| source.ty(port.value).dtype).collect();
+    Ok(Canonical { graph, input_dtypes: dtypes(source.inputs()), output_dtypes: dtypes(source.outputs()) })
+}
+
+/// Named functions that share weights.
+pub struct Module {
+    pub functions: Vec<(String, Canonical)>,
+    /// Groups of port names whose buffers pass between functions unread. Each group gets one scale.
+    pub links: Vec<Vec<String>>,
+}
+
+/// Plans each function for `chip`. Without `ranges` nothing is scaled.
+pub fn lower(module: &Module, chip: Chip, ranges: Option<&Ranges>) -> Result<Vec<Function<Graph>>> {
+    let mut weights = scaling::WeightStatistics::default();
+    let scales = scaling::solve(module, ranges, &mut weights);
+    let lower_one = |(name, source): &(String, Canonical)| {
+        let scaled = scaling::apply(source, &scales, &mut weights)?;
+        let graph = checked("scale", scaled.graph)?;
+        let exposed = passes::exposed_values(&graph, chip, &mut weights);
+        let (graph, watched) = passes::decompose(&graph, chip, &exposed)?;
+        let ports = partition::Ports { inputs: scaled.inputs, outputs: scaled.outputs, links: &module.links };
+        partition::partition(name, &checked("decompose", graph)?, chip, &watched, ports, &mut weights)
+    };
+    module.functions.iter().map(lower_one).collect()
+}
+
+fn checked(pass: &str, graph: Graph) -> Result<Graph> {
+    verify(&graph).map_err(|error| error.within(format_args!("after the {pass} pass")))?;
+    Ok(graph)
+}

@@ -88,6 +88,11 @@ impl Executable {
         Ok(())
     }
 
+    /// A value of an output of the last run that is finite, but too large for the output's type.
+    pub fn overflowing(&self, machine: &Machine, output: usize) -> Option<f32> {
+        self.outputs[output].overflowing(dense(&self.results[output], &machine.slots))
+    }
+
     /// Writes an output of the last run on `machine`.
     pub fn store(&self, machine: &Machine, output: usize, buffer: &mut [u8]) -> Result<()> {
         let (layout, values) = (&self.outputs[output], dense(&self.results[output], &machine.slots));

@@ -35,6 +35,14 @@ impl PortLayout {
         start..start + count * self.element_bytes()
     }
 
+    /// The largest of `values` that is finite, but would become infinite here.
+    pub fn overflowing(&self, values: &[f32]) -> Option<f32> {
+        let overflows = |value: &f32| (65520.0..f32::INFINITY).contains(&value.abs());
+        let any = self.dtype == DType::Fp16 && values.iter().fold(false, |any, value| any | overflows(value));
+        any.then(|| values.iter().copied().filter(overflows).max_by(|a, b| a.abs().total_cmp(&b.abs())))
+            .flatten()
+    }
+
     /// Rounds `values` into `bytes`, which is one [`PortLayout::span`].
     pub fn encode(&self, values: &[f32], bytes: &mut [u8]) {
         match (self.dtype, bytemuck::try_cast_slice_mut::<u8, f16>(bytes)) {

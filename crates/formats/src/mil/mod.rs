@@ -2,7 +2,6 @@
 
 mod import;
 mod lexer;
-mod names;
 mod number;
 mod parser;
 mod print;
@@ -16,7 +15,6 @@ use std::path::Path;
 use anekit_base::{Result, files};
 use anekit_ir::Graph;
 
-pub use self::names::identifier;
 pub use self::print::{WEIGHT_FILE, print};
 use self::source::Source;
 pub use self::weights::WeightFiles;

@@ -16,7 +16,7 @@ use super::syntax::{
 const MAX_DEPTH: usize = 64;
 
 /// The types that take parameters in `<>`.
-pub const CONTAINERS: [&str; 6] = ["tensor", "list", "dict", "tuple", "state", "tensor_buffer"];
+const CONTAINERS: [&str; 6] = ["tensor", "list", "dict", "tuple", "state", "tensor_buffer"];
 
 pub fn parse(source: Source<'_>) -> Result<Program<'_>> {
     let span = Span { start: 0, end: 0 };

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use anekit_base::{Error, Result};
-use anekit_ir::{Constant, DType, Graph, Node, Operand, Tensor, Type, Value};
+use anekit_ir::{Constant, DType, Graph, Names, Node, Operand, Tensor, Type, Value, identifier};
 
-use super::names::{Names, identifier};
 use super::number::Hex;
 use super::value::MODEL_PATH;
 use crate::blob::{self, BlobWriter};

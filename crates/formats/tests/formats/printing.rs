@@ -84,7 +84,7 @@ fn any_label_gives_unique_valid_names() -> Result<()> {
     let names: Vec<_> =
         text.split("name = string(\"").skip(1).map(|rest| rest.split('"').next().unwrap()).collect();
     assert_eq!(names.iter().collect::<HashSet<_>>().len(), b.nodes().len() + 1);
-    assert!(names.iter().all(|name| mil::identifier(name) == *name), "{names:?}");
+    assert!(names.iter().all(|name| anekit_ir::identifier(name) == *name), "{names:?}");
     Ok(())
 }
 

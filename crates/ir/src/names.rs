@@ -2,12 +2,25 @@
 
 use std::collections::HashMap;
 
-use anekit_ir::DType;
+use crate::DType;
 
-use super::parser::CONTAINERS;
-
-/// Words besides the types' names that Apple's parser may take for something else.
-const RESERVED: [&str; 8] = ["program", "func", "any", "true", "false", "inf", "nan", "BLOBFILE"];
+/// Words besides the element types' names that Apple's parser may take for something else.
+const RESERVED: [&str; 14] = [
+    "program",
+    "func",
+    "any",
+    "true",
+    "false",
+    "inf",
+    "nan",
+    "BLOBFILE",
+    "tensor",
+    "list",
+    "dict",
+    "tuple",
+    "state",
+    "tensor_buffer",
+];
 
 /// A MIL identifier that resembles `text`; `text` itself if it is one.
 pub fn identifier(text: &str) -> String {
@@ -15,7 +28,7 @@ pub fn identifier(text: &str) -> String {
     if !name.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_') {
         name.insert(0, '_');
     }
-    if RESERVED.contains(&text) || CONTAINERS.contains(&text) || DType::from_name(text).is_some() {
+    if RESERVED.contains(&text) || DType::from_name(text).is_some() {
         name.push('_');
     }
     name

@@ -1,0 +1,75 @@
+//! The op forms that other projects have run on hardware. The compiler emits no others.
+
+use anekit_ir::{Node, Operand};
+
+/// The ways into Apple's runtime on which a form is known to have run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Routes {
+    /// Both e5rt and `_ANEInMemoryModel`.
+    Both,
+    E5rt,
+}
+
+const ON_BOTH: [&str; 15] = [
+    "add(x, y)",
+    "concat(axis, interleave, values)",
+    "conv(dilations, groups, pad, pad_type, strides, weight, x)",
+    "matmul(transpose_x, transpose_y, x, y)",
+    "mul(x, y)",
+    "pow(x, y)",
+    "reduce_mean(axes, keep_dims, x)",
+    "reduce_sum(axes, keep_dims, x)",
+    "reshape(shape, x)",
+    "sigmoid(x)",
+    "slice_by_size(begin, size, x)",
+    "softmax(axis, x)",
+    "sub(x, y)",
+    "tanh(x)",
+    "transpose(perm, x)",
+];
+
+/// sin, cos and atan have run too, but err by up to 0.12 (ane-guide, chapter 3), so they stay on the host.
+const ON_E5RT: [&str; 26] = [
+    "abs(x)",
+    "ceil(x)",
+    "clip(alpha, beta, x)",
+    "erf(x)",
+    "exp(x)",
+    "floor(x)",
+    "gelu(mode, x)",
+    "inverse(epsilon, x)",
+    "leaky_relu(alpha, x)",
+    "log(epsilon, x)",
+    "maximum(x, y)",
+    "minimum(x, y)",
+    "real_div(x, y)",
+    "reduce_l1_norm(axes, keep_dims, x)",
+    "reduce_l2_norm(axes, keep_dims, x)",
+    "reduce_max(axes, keep_dims, x)",
+    "reduce_min(axes, keep_dims, x)",
+    "reduce_sum_square(axes, keep_dims, x)",
+    "relu(x)",
+    "round(x)",
+    "rsqrt(epsilon, x)",
+    "sign(x)",
+    "softplus(x)",
+    "softsign(x)",
+    "sqrt(x)",
+    "tile(reps, x)",
+];
+
+/// The op's name and its operands' names in alphabetical order: `softmax(axis, x)`.
+pub fn form_of(node: &Node) -> String {
+    let present =
+        node.op.schema().slots.iter().zip(&node.operands).filter(|(_, operand)| **operand != Operand::Absent);
+    let mut names: Vec<&str> = present.map(|(slot, _)| slot.name).collect();
+    names.sort_unstable();
+    format!("{}({})", node.op, names.join(", "))
+}
+
+pub fn attested_routes(form: &str) -> Option<Routes> {
+    match form {
+        _ if ON_BOTH.contains(&form) => Some(Routes::Both),
+        _ => ON_E5RT.contains(&form).then_some(Routes::E5rt),
+    }
+}

@@ -1,0 +1,103 @@
+//! Divides a lowered graph into engine programs and host steps.
+
+mod placement;
+mod program;
+
+use std::collections::{HashMap, HashSet};
+
+use anekit_base::Result;
+use anekit_ir::{DType, Graph, Names, Op, Rewriter, Value};
+
+use self::placement::Stage;
+use crate::scaling::WeightStatistics;
+use crate::{Chip, Function, Placement, PortSpec};
+
+/// A function's ports in the graph's order, still to be given buffers.
+pub struct Ports<'a> {
+    pub inputs: Vec<PortSpec>,
+    pub outputs: Vec<PortSpec>,
+    pub links: &'a [Vec<String>],
+}
+
+/// The buffer through which a value passes between steps.
+struct Crossing {
+    name: String,
+    dtype: DType,
+}
+
+pub fn partition(
+    name: &str,
+    graph: &Graph,
+    chip: Chip,
+    watched: &[Value],
+    mut ports: Ports<'_>,
+    weights: &mut WeightStatistics,
+) -> Result<Function<Graph>> {
+    let (graph, watched) = &with_distinct_outputs(graph, watched)?;
+    let stages = placement::stages(graph, chip, weights)?;
+
+    let mut made_in = vec![None; graph.value_count()];
+    let (mut crosses, mut touches_engine) =
+        (vec![false; graph.value_count()], vec![false; graph.value_count()]);
+    for (index, Stage { placement, nodes }) in stages.iter().enumerate() {
+        for node in nodes {
+            node.inputs().for_each(|input| crosses[input.index()] |= made_in[input.index()] != Some(index));
+            node.results.iter().for_each(|result| made_in[result.index()] = Some(index));
+            for value in node.inputs().chain(node.results.iter().copied()) {
+                touches_engine[value.index()] |= *placement == Placement::Engine;
+            }
+        }
+    }
+    let stored = |value: Value, is_linked: bool| match graph.ty(value).dtype {
+        dtype if dtype.is_float() && (touches_engine[value.index()] || is_linked) => DType::Fp16,
+        dtype => dtype,
+    };
+
+    let (mut names, mut crossings) = (Names::default(), HashMap::new());
+    let specs = ports.inputs.iter_mut().chain(&mut ports.outputs);
+    for (port, spec) in graph.inputs().iter().chain(graph.outputs()).zip(specs) {
+        let is_linked = ports.links.iter().any(|names| names.contains(&port.name));
+        (spec.port, spec.stored) = (names.fresh(&port.name), stored(port.value, is_linked));
+        spec.is_mask = is_only_raised(graph, port.value);
+        crossings.insert(port.value, Crossing { name: spec.port.clone(), dtype: spec.stored });
+    }
+    for node in graph.nodes() {
+        for &result in node.results.iter().filter(|result| crosses[result.index()]) {
+            crossings
+                .entry(result)
+                .or_insert_with(|| Crossing { name: names.fresh(&node.label), dtype: stored(result, false) });
+        }
+    }
+
+    let step = |stage: &Stage<'_>| program::build(graph, stage, &crossings, watched, &names.fresh("peak"));
+    let steps = stages.iter().map(step).collect::<Result<_>>()?;
+    Ok(Function { name: name.into(), inputs: ports.inputs, outputs: ports.outputs, steps })
+}
+
+/// Gives each output a node of its own, where it is an input, a constant or another output.
+fn with_distinct_outputs(graph: &Graph, watched: &[Value]) -> Result<(Graph, HashSet<Value>)> {
+    let (mut rewriter, mut taken) = (Rewriter::with_inputs(graph)?, HashSet::new());
+    graph.nodes().iter().try_for_each(|node| rewriter.copy(node))?;
+    for port in graph.outputs() {
+        let mut value = rewriter.get(port.value);
+        if graph.producer(port.value).is_none() || !taken.insert(value) {
+            value = rewriter.new.label(port.name.as_str()).identity(value)?;
+        }
+        rewriter.new.output(&port.name, value)?;
+    }
+    let live: Vec<Value> = watched.iter().copied().filter(|&value| rewriter.has(value)).collect();
+    let watched = rewriter.get_all(&live).into_iter().collect();
+    Ok((rewriter.new.finish(), watched))
+}
+
+/// Whether a value is read only to be raised to a constant floor, as masks are.
+fn is_only_raised(graph: &Graph, value: Value) -> bool {
+    let mut readers =
+        graph.nodes().iter().filter(|node| node.inputs().any(|input| input == value)).peekable();
+    readers.peek().is_some()
+        && readers.all(|node| match node.op {
+            Op::Maximum => graph.call(node).constant("y").is_some(),
+            Op::Reshape | Op::SliceBySize => is_only_raised(graph, node.result()),
+            _ => false,
+        })
+}

@@ -1,0 +1,117 @@
+//! Builds one step's program. An engine program is all fp16, has ports of rank 4, and reports a peak.
+
+use std::collections::{HashMap, HashSet};
+
+use anekit_base::Result;
+use anekit_ir::{Builder, DType, Graph, Op, Rewriter, Shape, Type, Value};
+
+use super::Crossing;
+use super::placement::Stage;
+use crate::passes::retyped_operands;
+use crate::{Placement, Step};
+
+/// Leading axes of extent 1 change nothing in a buffer.
+fn port_shape(shape: &[usize]) -> Shape {
+    std::iter::repeat_n(1, 4usize.saturating_sub(shape.len())).chain(shape.iter().copied()).collect()
+}
+
+pub fn build(
+    graph: &Graph,
+    stage: &Stage<'_>,
+    crossings: &HashMap<Value, Crossing>,
+    watched: &HashSet<Value>,
+    peak_name: &str,
+) -> Result<Step<Graph>> {
+    let on_engine = stage.placement == Placement::Engine;
+    let float = if on_engine { DType::Fp16 } else { DType::Fp32 };
+    let (mut rewriter, mut peak) = (Rewriter::bare(graph), None);
+    for node in &stage.nodes {
+        rewriter.new.label(node.label.clone());
+        let inputs: Vec<Value> = node
+            .inputs()
+            .map(|input| enter(&mut rewriter, input, crossings, float))
+            .collect::<Result<_>>()?;
+        let results = rewriter.new.apply(node.op, retyped_operands(node, &inputs, float))?;
+        for (&old, new) in node.results.iter().zip(results) {
+            rewriter.set(old, new);
+            let (builder, crossing) = (&mut rewriter.new, crossings.get(&old));
+            if on_engine && (crossing.is_some() || watched.contains(&old)) {
+                peak = Some(raise_peak(builder, peak, new)?);
+            }
+            if let Some(crossing) = crossing {
+                let value = if on_engine && only_reshapes_an_input(builder, new) {
+                    copied(builder, new)?
+                } else {
+                    new
+                };
+                let value = converted(builder, value, crossing.dtype)?;
+                let value = builder.reshaped(value, &port_shape(graph.shape(old)))?;
+                builder.output(&crossing.name, value)?;
+            }
+        }
+    }
+    if let Some(peak) = peak {
+        rewriter.new.output(peak_name, peak)?;
+    }
+    Ok(Step {
+        runs_on: stage.placement,
+        program: rewriter.new.finish(),
+        peak: peak.map(|_| peak_name.into()),
+    })
+}
+
+/// What stands for `old`, which becomes a constant or an input if an earlier op here did not make it.
+fn enter(
+    rewriter: &mut Rewriter<'_>,
+    old: Value,
+    crossings: &HashMap<Value, Crossing>,
+    float: DType,
+) -> Result<Value> {
+    if !rewriter.has(old) {
+        let (ty, builder) = (rewriter.old.ty(old), &mut rewriter.new);
+        let dtype = if ty.dtype.is_float() { float } else { ty.dtype };
+        let value = match rewriter.old.constant(old) {
+            Some(constant) => builder.add_constant(constant.with_dtype(dtype)),
+            None => {
+                let crossing = &crossings[&old];
+                let input =
+                    builder.input(&crossing.name, Type::new(crossing.dtype, &port_shape(&ty.shape)))?;
+                converted(builder, input, dtype).and_then(|input| builder.reshaped(input, &ty.shape))?
+            }
+        };
+        rewriter.set(old, value);
+    }
+    Ok(rewriter.get(old))
+}
+
+fn converted(builder: &mut Builder, value: Value, dtype: DType) -> Result<Value> {
+    if builder.ty(value).dtype == dtype { Ok(value) } else { builder.cast(value, dtype.name()) }
+}
+
+fn raise_peak(builder: &mut Builder, peak: Option<Value>, value: Value) -> Result<Value> {
+    let value = builder.reshaped(value, &port_shape(builder.shape(value)))?;
+    let axes: Vec<isize> =
+        (0..).zip(builder.shape(value)).filter(|(_, extent)| **extent > 1).map(|(axis, _)| axis).collect();
+    let mut own = builder.abs(value)?;
+    if !axes.is_empty() {
+        own = builder.reduce_max(own, &axes, true)?;
+    }
+    let own = builder.reshaped(own, &[1; 4])?;
+    peak.map_or(Ok(own), |peak| builder.maximum(peak, own))
+}
+
+/// The M5 fails on a program whose output is its input (ANEForge, pull request 116).
+fn only_reshapes_an_input(builder: &Builder, mut value: Value) -> bool {
+    while let Some(node) = builder.producer(value) {
+        if node.op != Op::Reshape {
+            return false;
+        }
+        value = builder.call(node).value("x");
+    }
+    true
+}
+
+fn copied(builder: &mut Builder, value: Value) -> Result<Value> {
+    let one = builder.scalar_like(value, 1.0);
+    builder.mul(value, one)
+}

@@ -1,0 +1,108 @@
+//! Attention as matmul, add, softmax and matmul, since the chip's own op ignores masks.
+//!
+//! Query heads that share a key head become rows of one product, so keys are never repeated. Only
+//! the parts' scores are joined, so a cache is read where it lies.
+
+use anekit_base::Result;
+use anekit_ir::{Builder, Call, Rewriter, Value};
+
+/// The longest softmax that every chip takes.
+const MOST_SCORES: usize = 16384;
+
+#[derive(Clone, Copy)]
+struct Part {
+    keys: Value,
+    values: Value,
+    mask: Option<Value>,
+    len: usize,
+}
+
+/// Attention over some of the parts alone.
+struct Partial {
+    scores: Value,
+    shares: Value,
+    result: Value,
+}
+
+pub fn decompose(
+    rewriter: &mut Rewriter<'_>,
+    call: Call<'_>,
+    masks: &[Value],
+    watched: &mut Vec<Value>,
+) -> Result<Value> {
+    let query = rewriter.get(call.value("query"));
+    let (keys, values) = (rewriter.get_all(call.values("keys")), rewriter.get_all(call.values("values")));
+    let builder = &mut rewriter.new;
+    let (shape, key_heads) = (call.shape("query"), call.shape("keys")[1]);
+
+    let mut groups: Vec<Vec<Part>> = Vec::new();
+    for (index, (keys, values)) in keys.into_iter().zip(values).enumerate() {
+        let part = Part { keys, values, mask: masks.get(index).copied(), len: builder.shape(keys)[2] };
+        match groups.last_mut() {
+            Some(group) if group.iter().map(|part| part.len).sum::<usize>() + part.len <= MOST_SCORES => {
+                group.push(part)
+            }
+            _ => groups.push(vec![part]),
+        }
+    }
+
+    let scale = builder.scalar_like(query, call.real("scale"));
+    let query = builder.mul(query, scale)?;
+    let rows = builder.reshaped(query, &[shape[0], key_heads, shape[1] / key_heads * shape[2], shape[3]])?;
+    let partials: Vec<Partial> =
+        groups.iter().map(|group| attend(builder, rows, shape, group)).collect::<Result<_>>()?;
+    watched.extend(partials.iter().map(|partial| partial.scores));
+    let result = if let [only] = &partials[..] { only.result } else { merge(builder, &partials)? };
+    builder.reshaped(result, &[shape[0], shape[1], shape[2], call.ty("values").width()])
+}
+
+fn attend(builder: &mut Builder, rows: Value, query_shape: &[usize], parts: &[Part]) -> Result<Partial> {
+    let mut scores = Vec::new();
+    for part in parts {
+        let mut own = builder.matmul(rows, part.keys, false, true)?;
+        if let Some(mask) = part.mask {
+            let grouped = builder.shape(own).to_vec();
+            if builder.ty(mask).count() > builder.ty(mask).width() {
+                own = builder.reshaped(own, &[&query_shape[..3], &[part.len]].concat())?;
+            }
+            own = builder.add(own, mask).and_then(|masked| builder.reshaped(masked, &grouped))?;
+        }
+        scores.push(own);
+    }
+    let scores = builder.joined(&scores, 3)?;
+    let shares = builder.softmax(scores, 3)?;
+    let (mut terms, mut begin) = (Vec::new(), 0);
+    for part in parts {
+        let own = builder.narrowed(shares, 3, begin, part.len)?;
+        terms.push(builder.matmul(own, part.values, false, false)?);
+        begin += part.len;
+    }
+    Ok(Partial { scores, shares, result: sum(builder, &terms)? })
+}
+
+/// Weighs each partial result by its part of the whole softmax. That part is `exp(top score)` over
+/// the top share, which needs no sum that could overflow.
+fn merge(builder: &mut Builder, partials: &[Partial]) -> Result<Value> {
+    let mut tops = |pick: fn(&Partial) -> Value| {
+        let tops: Vec<Value> = partials
+            .iter()
+            .map(|partial| builder.reduce_max(pick(partial), &[3], true))
+            .collect::<Result<_>>()?;
+        builder.joined(&tops, 3)
+    };
+    let (top_scores, top_shares) = (tops(|partial| partial.scores)?, tops(|partial| partial.shares)?);
+    let relative = builder.softmax(top_scores, 3)?;
+    let masses = builder.real_div(relative, top_shares)?;
+    let total = builder.reduce_sum(masses, &[3], true)?;
+    let weights = builder.real_div(masses, total)?;
+    let term = |(index, partial): (usize, &Partial)| {
+        let weight = builder.narrowed(weights, 3, index, 1)?;
+        builder.mul(partial.result, weight)
+    };
+    let terms: Vec<Value> = partials.iter().enumerate().map(term).collect::<Result<_>>()?;
+    sum(builder, &terms)
+}
+
+pub fn sum(builder: &mut Builder, terms: &[Value]) -> Result<Value> {
+    terms[1..].iter().try_fold(terms[0], |total, &term| builder.add(total, term))
+}

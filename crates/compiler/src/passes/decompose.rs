@@ -1,0 +1,82 @@
+//! Spells the composite ops, and products too large for the chip, in attested forms.
+
+use std::collections::HashMap;
+
+use anekit_base::Result;
+use anekit_ir::{Call, Graph, Op, Rewriter, Tensor, Value};
+
+use super::masks::finite_mask;
+use super::{attention, signed, tiling};
+use crate::Chip;
+
+/// Also gives the values to watch: what became of `exposed`, and those that this pass adds.
+pub fn decompose(graph: &Graph, chip: Chip, exposed: &[Value]) -> Result<(Graph, Vec<Value>)> {
+    let mut rewriter = Rewriter::with_inputs(graph)?;
+    let (mut watched, mut finite_masks) = (Vec::new(), HashMap::new());
+    for node in graph.nodes() {
+        let call = graph.call(node);
+        rewriter.new.label(node.label.clone());
+        let result = match node.op {
+            Op::RmsNorm => rms_norm(&mut rewriter, call, &mut watched)?,
+            Op::Attention => {
+                let mut masks = rewriter.get_all(call.values("masks"));
+                for mask in &mut masks {
+                    if !finite_masks.contains_key(mask) {
+                        finite_masks.insert(*mask, finite_mask(&mut rewriter.new, *mask)?);
+                    }
+                    *mask = finite_masks[mask];
+                }
+                attention::decompose(&mut rewriter, call, &masks, &mut watched)?
+            }
+            // Unlike `silu` itself, this form has run on every route.
+            Op::Silu => {
+                let x = rewriter.get(call.value("x"));
+                let gate = rewriter.new.sigmoid(x)?;
+                rewriter.new.mul(x, gate)?
+            }
+            Op::Matmul => tiling::matmul(&mut rewriter, call, chip, &mut watched)?,
+            _ => {
+                rewriter.copy(node)?;
+                continue;
+            }
+        };
+        rewriter.set(node.result(), result);
+    }
+    watched.extend(rewriter.get_all(exposed));
+    Ok((rewriter.finish()?, watched))
+}
+
+/// Divides by the row's length, and never squares. Epsilon joins the length as one more element:
+///
+/// ```text
+/// x / sqrt(mean(x^2) + e) = x / length(length(x), sqrt(count * e)) * sqrt(count)
+/// ```
+fn rms_norm(rewriter: &mut Rewriter<'_>, call: Call<'_>, watched: &mut Vec<Value>) -> Result<Value> {
+    let (x, axes, shape) = (rewriter.get(call.value("x")), signed(&call.axes()?), call.norm_weight_shape()?);
+    let gamma = call.optional("gamma").map(|gamma| rewriter.get(gamma));
+    let (builder, count) = (&mut rewriter.new, shape.iter().product::<usize>() as f64);
+
+    let mut length = builder.reduce_l2_norm(x, &axes, true)?;
+    if let (Some(&axis), true) = (axes.last(), call.real("epsilon") > 0.0) {
+        let ty = builder.ty(length).clone();
+        let floor = std::iter::repeat_n((count * call.real("epsilon")).sqrt(), ty.count());
+        let floor = builder.add_constant(Tensor::from_values(ty, floor));
+        let both = builder.concat(&[length, floor], axis, false)?;
+        length = builder.reduce_l2_norm(both, &[axis], true)?;
+    }
+    watched.push(length);
+    let unit = builder.real_div(x, length)?;
+
+    if let Some(gain) = gamma.and_then(|gamma| builder.constant(gamma)) {
+        let gain = gain.scaled(count.sqrt() as f32).reshaped(&shape)?;
+        let gain = builder.add_constant(gain);
+        return builder.mul(unit, gain);
+    }
+    let root = builder.scalar_like(x, count.sqrt());
+    let normed = builder.mul(unit, root)?;
+    let Some(gamma) = gamma else { return Ok(normed) };
+    let gain = builder.reshaped(gamma, &shape)?;
+    let result = builder.mul(normed, gain)?;
+    watched.push(result);
+    Ok(result)
+}

@@ -1,0 +1,90 @@
+//! Chooses the values whose peak a program must report.
+//!
+//! The chip turns infinity back into finite numbers, in a sigmoid, a softmax or a division. So an
+//! overflow has to be seen before such an op. Sums, products and moves pass infinity on, which lets
+//! one watch cover a whole chain; a norm's length, which is tiny, covers all that leads to it.
+
+use anekit_ir::{Graph, Node, Op, Semantics, Value};
+
+use crate::scaling::{SUM_LIMIT, WeightStatistics};
+use crate::{Chip, Rule};
+
+/// Values that could be infinite and that an op could make finite. The programs' outputs, norms'
+/// lengths and attention scores are watched besides.
+pub fn exposed_values(graph: &Graph, chip: Chip, weights: &mut WeightStatistics) -> Vec<Value> {
+    let mut suspect = vec![false; graph.value_count()];
+    let mut exposed = Vec::new();
+    for node in graph.nodes() {
+        let call = graph.call(node);
+        let watched: Vec<Value> = match node.op {
+            Op::RmsNorm => {
+                clear(graph, &mut suspect, call.value("x"));
+                continue;
+            }
+            // Infinite queries and keys show in the scores, and infinite values in the result.
+            Op::Attention => call.values("masks").to_vec(),
+            // Two infinities could cancel.
+            Op::Add | Op::Sub if node.inputs().all(|input| suspect[input.index()]) => vec![call.value("y")],
+            Op::RealDiv => vec![call.value("y")],
+            op if passes_infinity_on(op) => Vec::new(),
+            _ => node.inputs().collect(),
+        };
+        for value in watched {
+            if suspect[value.index()] {
+                exposed.push(value);
+                clear(graph, &mut suspect, value);
+            }
+        }
+        let is_suspect =
+            node.inputs().any(|input| suspect[input.index()]) || can_overflow(graph, node, chip, weights);
+        for &result in &node.results {
+            suspect[result.index()] = is_suspect && graph.ty(result).dtype.is_float();
+        }
+    }
+    exposed
+}
+
+/// Marks a watched value as finite, and with it those whose infinity it would show.
+fn clear(graph: &Graph, suspect: &mut [bool], watched: Value) {
+    let mut pending = vec![watched];
+    while let Some(value) = pending.pop() {
+        let shows_all =
+            |node: &&Node| matches!(node.op, Op::Add | Op::Sub | Op::Reshape | Op::Transpose | Op::Concat);
+        if std::mem::take(&mut suspect[value.index()]) {
+            pending.extend(graph.producer(value).filter(shows_all).into_iter().flat_map(Node::inputs));
+        }
+    }
+}
+
+/// Whether an infinite input gives an infinite result wherever it has any influence.
+fn passes_infinity_on(op: Op) -> bool {
+    match op.schema().semantics {
+        Semantics::Reshape(_) | Semantics::Windows(_) => true,
+        _ => matches!(
+            op,
+            Op::Add
+                | Op::Sub
+                | Op::Mul
+                | Op::Abs
+                | Op::Matmul
+                | Op::Conv
+                | Op::Transpose
+                | Op::Concat
+                | Op::Tile
+                | Op::ReduceL1Norm
+                | Op::ReduceL2Norm
+                | Op::ReduceSumSquare
+        ),
+    }
+}
+
+/// Whether finite inputs could give an infinite result.
+fn can_overflow(graph: &Graph, node: &Node, chip: Chip, weights: &mut WeightStatistics) -> bool {
+    match node.op {
+        Op::Matmul => weights.bound_after_norm(graph, node).is_none_or(|bound| bound >= SUM_LIMIT),
+        Op::Add | Op::Sub | Op::Mul | Op::RealDiv | Op::Pow | Op::Conv | Op::Attention => true,
+        Op::Exp | Op::Inverse | Op::Rsqrt | Op::LeakyRelu => true,
+        Op::ReduceSum | Op::ReduceL1Norm | Op::ReduceL2Norm | Op::ReduceSumSquare => true,
+        _ => Rule::SLICE_WIDTH_OVERFLOW.check(graph, node, chip).is_some(),
+    }
+}

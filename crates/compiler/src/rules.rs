@@ -1,0 +1,180 @@
+//! What each chip is known to refuse or get wrong, as data.
+
+use anekit_ir::ops::Convolution;
+use anekit_ir::{Call, DType, Graph, Node, Op, Semantics, Source, Value};
+
+use crate::{Chip, MOST_WEIGHT_BYTES};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// The program does not compile, or fails when run.
+    Refused,
+    /// It runs and gives wrong numbers.
+    Wrong,
+    /// Magnitudes above 4094 become infinite.
+    NarrowRange,
+}
+
+/// A fault that was measured on silicon.
+#[derive(Debug)]
+pub struct Rule {
+    pub id: &'static str,
+    /// The chip generations that have it.
+    generations: &'static [u8],
+    pub effect: Effect,
+    pub fix: &'static str,
+    pub evidence: &'static str,
+    /// Says what is wrong with an op, if anything is.
+    detect: fn(Call<'_>, &Node, Chip) -> Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Finding {
+    pub rule: &'static Rule,
+    /// The position in [`Graph::nodes`].
+    pub node: usize,
+    pub message: String,
+}
+
+impl Finding {
+    pub fn describe(&self, graph: &Graph, chip: Chip) -> String {
+        let (node, Rule { id, evidence, .. }) = (&graph.nodes()[self.node], self.rule);
+        format!("{chip} cannot run {} `{}`: {} (rule {id}; {evidence})", node.op, node.label, self.message)
+    }
+}
+
+const ALL: &[u8] = &[1, 2, 3, 4, 5];
+/// The M3 is unmeasured, and is assumed to be like the chips before it.
+const BEFORE_M4: &[u8] = &[1, 2, 3];
+
+macro_rules! rules {
+    ($($name:ident $id:literal $generations:expr, $effect:ident, $fix:literal, $evidence:literal, $detect:expr;)*) => {
+        impl Rule {
+            $(pub const $name: Rule = Rule {
+                id: $id, generations: $generations, effect: Effect::$effect, fix: $fix, evidence: $evidence, detect: $detect,
+            };)*
+            pub const ALL: &[Rule] = &[$(Self::$name),*];
+        }
+    };
+}
+
+rules! {
+    RANK_MAX "rank-max" ALL, Refused, "merge axes", "ane-guide, chapters 4 and 17", |call, node, _| {
+        let most = if matches!(call.op, Op::Matmul | Op::Linear) { 4 } else { 5 };
+        let rank = tensors(node).map(|value| call.graph.ty(value).rank()).max()?;
+        (rank > most).then(|| format!("a tensor has {rank} axes, and the limit is {most}"))
+    };
+    EXTENT_MAX "extent-max" ALL, Refused, "split the tensor into tiles", "ane-guide, chapter 17", |call, node, chip| {
+        tensors(node).find_map(|value| {
+            let mut from_back = call.graph.shape(value).iter().rev().enumerate();
+            let limit = |position: usize| if position < 2 { chip.max_extent() } else { 65536 };
+            let (position, extent) = from_back.find(|&(position, &extent)| extent > limit(position))?;
+            Some(format!("{} has an axis of {extent}, and the limit is {}", call.graph.ty(value), limit(position)))
+        })
+    };
+    FP16_ONLY "fp16-only" ALL, Refused, "compute in fp16, and cast at the ports", "ane-guide, chapter 4", |call, node, _| {
+        let computed = tensors(node).filter(|&value| call.graph.constant(value).is_none());
+        let dtype = computed.map(|value| call.graph.ty(value).dtype).find(|dtype| !matches!(dtype, DType::Fp16 | DType::Bool))?;
+        (call.op != Op::Cast).then(|| format!("it computes in {dtype}"))
+    };
+    OP_ABSENT "op-absent" ALL, Refused, "run it on the host", "ANEForge, full_mil_vocabulary_sweep.json", |call, _, _| {
+        matches!(call.op, Op::Gather | Op::Identity).then(|| "Apple's compiler does not take this op from MIL".into())
+    };
+    CONV_KERNEL_SIZE "conv-kernel-size" ALL, Refused, "use space_to_depth and a smaller kernel", "ane-guide, chapter 17", |call, _, chip| {
+        let (height, width) = match chip.generation() { 1 => (29, 13), 5 => (32, 15), _ => (32, 16) };
+        let kernel = convolution(call)?.kernel;
+        let too_large = kernel.iter().rev().zip([width, height]).any(|(&extent, limit)| extent > limit);
+        too_large.then(|| format!("the kernel is {kernel:?}, and the limit is {height} by {width}"))
+    };
+    CONV_3D "conv-3d" ALL, Refused, "use 2-D convolutions", "ane-guide, chapter 4", |call, _, _| {
+        (convolution(call)?.kernel.len() == 3).then(|| "it has three spatial axes".into())
+    };
+    CONV_BIAS "conv-bias" &[4], Refused, "add the bias with a separate op", "Orion, README", |call, _, _| {
+        convolution(call).and_then(|_| call.optional("bias")).map(|_| "it has a `bias` operand".into())
+    };
+    CONV_DYNAMIC_BATCH "conv-dynamic-batch" &[1], Refused, "use a matmul on patches", "ane-guide, chapter 19", |call, _, _| {
+        let hit = call.op == Op::Conv && !is_fixed(call.graph, call.value("weight")) && call.shape("x")[0] > 1;
+        hit.then(|| "its weight is computed at run time, and the batch is larger than 1".into())
+    };
+    REDUCE_MUL_ZERO "reduce-mul-zero" &[5], Refused, "subtract the reduction from itself", "ANEForge, _compile.py", |call, _, _| {
+        let factor = scalar_factor_of(call, |op| matches!(op.schema().semantics, Semantics::Reduce(_)))?;
+        (factor == 0.0).then(|| "it multiplies a reduction by zero".into())
+    };
+    SDPA_MASK "sdpa-mask" &[4], Wrong, "use matmul, add, softmax and matmul", "Orion, docs/ane_constraints.md", |call, _, _| {
+        (call.op == Op::ScaledDotProductAttention && call.optional("attn_mask").is_some()).then(|| "the mask is ignored".into())
+    };
+    SLICE_WIDTH_OVERFLOW "slice-width-overflow" BEFORE_M4, NarrowRange, "slice another axis", "ane-guide, chapter 3", |call, _, _| {
+        starts_inside_last_axis(call).then(|| "the slice starts inside the last axis".into())
+    };
+    SLICE_WIDTH_CONCAT "slice-width-concat" BEFORE_M4, Wrong, "transpose before slicing", "ANEForge, _compile.py", |call, node, _| {
+        let slices = node.inputs().filter_map(|input| call.graph.producer(input));
+        let hit = call.op == Op::Concat && slices.filter(|slice| starts_inside_last_axis(call.graph.call(slice))).count() > 1;
+        hit.then(|| "it joins slices that start inside the last axis".into())
+    };
+    INT8_ACTIVATION_RANGE "int8-activation-range" &[1, 2, 5], NarrowRange, "use fp16 weights", "ANEForge, _targets.py", |call, node, _| {
+        let int8 = |input| call.graph.producer(input).is_some_and(|weight| weight.op == Op::ConstexprAffineDequantize);
+        (matches!(call.op, Op::Matmul | Op::Linear | Op::Conv) && node.inputs().any(int8)).then(|| "its weights are int8".into())
+    };
+    SOFTPLUS_RANGE "softplus-range" &[5], Wrong, "use softplus(min(x, 10)) + relu(x - 10)", "ANEForge, report 113", |call, _, _| {
+        (call.op == Op::Softplus).then(|| "it gives 0 from 11 up".into())
+    };
+    ROUND_RANGE "round-range" &[5], Wrong, "select x itself from 1024 up", "ANEForge, _compile.py", |call, _, _| {
+        (call.op == Op::Round).then(|| "it is off by one from 1024 up".into())
+    };
+    ROUND_SCALE_DROPPED "round-scale-dropped" &[5], Wrong, "give the factor the full shape", "ANEForge, _compile.py", |call, _, _| {
+        scalar_factor_of(call, |op| matches!(op, Op::Floor | Op::Ceil | Op::Round)).map(|_| "the factor is lost".into())
+    };
+    PROGRAM_WEIGHT_SIZE "program-weight-size" ALL, Refused, "split the program", "ANEForge, llm.py", |call, node, _| {
+        let constants = node.inputs().filter_map(|input| call.graph.constant(input));
+        let bytes: usize = constants.map(|constant| constant.ty().byte_len()).sum();
+        (bytes > MOST_WEIGHT_BYTES).then(|| format!("its weights take {} MB", bytes / 1_000_000))
+    };
+}
+
+impl Rule {
+    pub fn applies_to(&self, chip: Chip) -> bool {
+        self.generations.contains(&chip.generation())
+    }
+
+    /// What is wrong with `node` on `chip`, if this rule finds anything.
+    pub fn check(&self, graph: &Graph, node: &Node, chip: Chip) -> Option<String> {
+        self.applies_to(chip).then(|| (self.detect)(graph.call(node), node, chip)).flatten()
+    }
+}
+
+/// Everything that the rules find in a program, in the order of its ops.
+pub fn findings(graph: &Graph, chip: Chip) -> impl Iterator<Item = Finding> + '_ {
+    graph.nodes().iter().enumerate().flat_map(move |(position, node)| {
+        Rule::ALL.iter().filter_map(move |rule| {
+            Some(Finding { rule, node: position, message: rule.check(graph, node, chip)? })
+        })
+    })
+}
+
+fn tensors(node: &Node) -> impl Iterator<Item = Value> + '_ {
+    node.inputs().chain(node.results.iter().copied())
+}
+
+fn convolution(call: Call<'_>) -> Option<Convolution> {
+    (call.op == Op::Conv).then(|| Convolution::of(call).ok()).flatten()
+}
+
+fn is_fixed(graph: &Graph, value: Value) -> bool {
+    matches!(graph.source(value), Source::Constant(_))
+        || graph.producer(value).is_some_and(|node| node.op.is_constexpr())
+}
+
+/// For a `mul` of a scalar constant and the result of a chosen op, that scalar.
+fn scalar_factor_of(call: Call<'_>, is_chosen: fn(Op) -> bool) -> Option<f64> {
+    let (x, y) = (call.op == Op::Mul).then(|| (call.value("x"), call.value("y")))?;
+    [(x, y), (y, x)].into_iter().find_map(|(scaled, factor)| {
+        call.graph.producer(scaled).filter(|node| is_chosen(node.op))?;
+        call.graph.constant(factor)?.as_scalar()
+    })
+}
+
+fn starts_inside_last_axis(call: Call<'_>) -> bool {
+    let Semantics::Windows(windows) = call.op.schema().semantics else { return false };
+    windows(call)
+        .is_ok_and(|windows| windows.iter().any(|window| window.begin.last().is_some_and(|&begin| begin > 0)))
+}

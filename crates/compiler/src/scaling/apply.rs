@@ -1,0 +1,197 @@
+//! Rewrites a graph so that each value is stored times its power of two.
+//!
+//! ```text
+//! matmul(x, w)   ->   matmul(x, w * 256) * (1 / 256)     the last step only if nothing absorbs it
+//! ```
+
+use std::collections::HashMap;
+
+use anekit_base::Result;
+use anekit_ir::{DType, Graph, Node, Port, Rewriter, Value};
+
+use super::ranges::{Key, Ranges};
+use super::roles::{Role, accumulated_terms, role};
+use super::solve::{Scales, Window};
+use super::{FP16_MAX, WeightStatistics, exponent_reaching, exponent_within};
+use crate::{Canonical, PortSpec};
+
+/// A sum leaves its class, at the cost of a multiplication, only to gain this many bits.
+const WORTHWHILE_BITS: i32 = 3;
+/// Weights are kept this large, so that subnormal ones cost less than fp16's own rounding.
+const SMALLEST_WEIGHT: f32 = 1.0 / 4096.0;
+/// The largest exponent whose power of two and its reciprocal are both normal fp16 numbers.
+const LARGEST_STEP: i32 = 14;
+
+pub struct Scaled {
+    pub graph: Graph,
+    pub inputs: Vec<PortSpec>,
+    pub outputs: Vec<PortSpec>,
+}
+
+struct Scaler<'a> {
+    rewriter: Rewriter<'a>,
+    scales: &'a Scales,
+    keys: Vec<Option<Key>>,
+    /// The exponent at which each old value was made.
+    exponents: Vec<i32>,
+    converted: HashMap<(Value, i32), Value>,
+}
+
+pub fn apply(source: &Canonical, scales: &Scales, weights: &mut WeightStatistics) -> Result<Scaled> {
+    let graph = &source.graph;
+    let (rewriter, exponents) = (Rewriter::with_inputs(graph)?, vec![0; graph.value_count()]);
+    let mut scaler =
+        Scaler { rewriter, scales, keys: Ranges::keys(graph), exponents, converted: HashMap::new() };
+    let specs = |scaler: &Scaler<'_>, ports: &[Port], dtypes: &[DType]| -> Vec<PortSpec> {
+        ports.iter().zip(dtypes).map(|(port, &dtype)| scaler.port_spec(port, dtype)).collect()
+    };
+    let inputs = specs(&scaler, graph.inputs(), &source.input_dtypes);
+    let outputs = specs(&scaler, graph.outputs(), &source.output_dtypes);
+    graph
+        .inputs()
+        .iter()
+        .zip(&inputs)
+        .for_each(|(port, spec)| scaler.exponents[port.value.index()] = spec.exponent);
+    for node in graph.nodes() {
+        scaler.rewriter.new.label(node.label.clone());
+        let exponent = scaler.node(node, weights)?;
+        node.results.iter().for_each(|result| scaler.exponents[result.index()] = exponent);
+    }
+    for (port, spec) in graph.outputs().iter().zip(&outputs) {
+        let value = scaler.at(port.value, spec.exponent)?;
+        scaler.rewriter.new.output(&port.name, value)?;
+    }
+    Ok(Scaled { graph: scaler.rewriter.new.finish().pruned(), inputs, outputs })
+}
+
+impl Scaler<'_> {
+    fn solved(&self, value: Value) -> Option<(i32, Window)> {
+        self.scales.values.get(self.keys[value.index()].as_ref()?).copied()
+    }
+
+    fn class(&self, value: Value) -> i32 {
+        self.solved(value).map_or(0, |(exponent, _)| exponent)
+    }
+
+    /// The user's ports hold true values, so that a program can stand in for its source. Only where
+    /// those would not fit fp16 does the host scale them.
+    fn port_spec(&self, port: &Port, dtype: DType) -> PortSpec {
+        let exponent = match self.solved(port.value) {
+            Some((class, _)) if self.scales.linked.contains(&port.name) => class,
+            Some((class, _)) if dtype.is_float() && dtype != DType::Fp16 => class.min(0),
+            _ => 0,
+        };
+        PortSpec {
+            exponent,
+            ..PortSpec::plain(&port.name, &self.rewriter.old.ty(port.value).with_dtype(dtype))
+        }
+    }
+
+    /// The new value that holds `old` times 2^`exponent`.
+    fn at(&mut self, old: Value, exponent: i32) -> Result<Value> {
+        let mut missing = exponent - self.exponents[old.index()];
+        if missing == 0 || !self.rewriter.old.ty(old).dtype.is_float() {
+            return Ok(self.rewriter.get(old));
+        }
+        if let Some(&value) = self.converted.get(&(old, exponent)) {
+            return Ok(value);
+        }
+        let mut value = self.rewriter.get(old);
+        let builder = &mut self.rewriter.new;
+        if let Some(constant) = self.rewriter.old.constant(old) {
+            value = builder.add_constant(constant.scaled(2f32.powi(std::mem::take(&mut missing))));
+        }
+        while missing != 0 {
+            let step = missing.clamp(-LARGEST_STEP, LARGEST_STEP);
+            let factor = builder.scalar_like(value, 2f64.powi(step));
+            (value, missing) = (builder.mul(value, factor)?, missing - step);
+        }
+        self.converted.insert((old, exponent), value);
+        Ok(value)
+    }
+
+    /// Carries a node over with each input at the given exponent.
+    fn copy(&mut self, node: &Node, exponent_of: impl Fn(Value) -> i32) -> Result<()> {
+        let inputs: Vec<Value> =
+            node.inputs().map(|input| self.at(input, exponent_of(input))).collect::<Result<_>>()?;
+        self.rewriter.copy_reading(node, &inputs)
+    }
+
+    /// Carries a node over, and gives the exponent of its results.
+    fn node(&mut self, node: &Node, weights: &mut WeightStatistics) -> Result<i32> {
+        let graph = self.rewriter.old;
+        let (call, class) = (graph.call(node), self.class(node.result()));
+        match role(graph, node) {
+            Role::Follows => self.copy(node, |_| class).map(|()| class),
+            Role::Fixed => self.copy(node, |_| 0).map(|()| 0),
+            Role::Carries { carrier } => {
+                let exponent = self.raised(carrier, self.preferred(node));
+                self.copy(node, |input| if input == carrier { exponent } else { 0 }).map(|()| exponent)
+            }
+            Role::Weighted { carrier, weight } => {
+                let (carried, absorbed) = self.split(node, carrier, weight, weights);
+                self.copy(node, |input| if input == carrier { carried } else { absorbed })
+                    .map(|()| carried + absorbed)
+            }
+            Role::Attention => {
+                let mut at = |name: &str, exponent: i32| -> Result<Vec<Value>> {
+                    call.values(name).iter().map(|&value| self.at(value, exponent)).collect()
+                };
+                let inputs =
+                    [at("query", 0)?, at("keys", 0)?, at("values", class)?, at("masks", 0)?].concat();
+                self.rewriter.copy_reading(node, &inputs).map(|()| class)
+            }
+            Role::Norm => {
+                let exponent = self.class(call.value("x"));
+                let x = self.at(call.value("x"), exponent)?;
+                let gamma = call.optional("gamma").map(|gamma| self.at(gamma, class)).transpose()?;
+                let epsilon = call.real("epsilon") * 4f64.powi(exponent);
+                let normed = self.rewriter.new.rms_norm(x, &call.ints("axes"), gamma, epsilon as f32)?;
+                self.rewriter.set(node.result(), normed);
+                Ok(class)
+            }
+        }
+    }
+
+    /// The exponent at which a product should be computed: its class's, unless that is far too low.
+    fn preferred(&self, node: &Node) -> i32 {
+        let Some((class, window)) = self.solved(node.result()) else { return 0 };
+        let accumulates = accumulated_terms(self.rewriter.old.call(node)).is_some();
+        let best = window.wanted.min(window.ceiling);
+        if accumulates && best >= class + WORTHWHILE_BITS {
+            best
+        } else {
+            class.min(window.ceiling.max(window.floor))
+        }
+    }
+
+    /// `exponent`, or as near to it as `carrier` can be raised without losing its headroom.
+    fn raised(&self, carrier: Value, exponent: i32) -> i32 {
+        let ceiling = self.solved(carrier).map_or(0, |(_, window)| window.ceiling);
+        let known = if ceiling == i32::MAX { i32::MIN } else { ceiling };
+        exponent.min(known.max(self.class(carrier)).max(self.exponents[carrier.index()]))
+    }
+
+    /// The exponents of a product's carrier and weight. The weight absorbs all that it can.
+    fn split(
+        &self,
+        node: &Node,
+        carrier: Value,
+        weight: Value,
+        weights: &mut WeightStatistics,
+    ) -> (i32, i32) {
+        let have = self.exponents[carrier.index()];
+        let Some((_, window)) = self.solved(node.result()) else { return (have, -have) };
+        let size = weights.size(self.rewriter.old.constant(weight).expect("a weight is a constant"));
+        let most = exponent_within(size.peak, FP16_MAX);
+        let least = if size.peak > 0.0 {
+            exponent_reaching(size.typical, SMALLEST_WEIGHT).min(most)
+        } else {
+            i32::MIN / 2
+        };
+        let target = self.preferred(node);
+        let target = target.max((have + least).min(window.ceiling));
+        let absorbed = (target - have).clamp(least, most);
+        (self.raised(carrier, target - absorbed), absorbed)
+    }
+}

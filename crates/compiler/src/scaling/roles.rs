@@ -1,0 +1,68 @@
+//! How each op's result scales with its operands.
+
+use anekit_ir::ops::Product;
+use anekit_ir::{Call, Graph, Node, Op, Semantics, Value};
+
+pub enum Role {
+    /// Scaling all float operands scales the results alike.
+    Follows,
+    /// A product with a constant, which can absorb any change of scale.
+    Weighted { carrier: Value, weight: Value },
+    /// The result scales with `carrier`; the other operand stays unscaled.
+    Carries { carrier: Value },
+    /// The input's scale cancels, and a constant gain sets the result's.
+    Norm,
+    /// The result scales with the values; the rest stays unscaled.
+    Attention,
+    /// Nothing may be scaled.
+    Fixed,
+}
+
+pub fn role(graph: &Graph, node: &Node) -> Role {
+    let call = graph.call(node);
+    if !graph.ty(node.result()).dtype.is_float() {
+        return Role::Fixed;
+    }
+    match (node.op, node.op.schema().semantics) {
+        (_, Semantics::Reshape(_) | Semantics::Windows(_)) => Role::Follows,
+        (
+            Op::Add | Op::Sub | Op::Maximum | Op::Minimum | Op::Abs | Op::Relu | Op::LeakyRelu | Op::Select,
+            _,
+        ) => Role::Follows,
+        (Op::Transpose | Op::Concat | Op::Tile | Op::Gather, _) => Role::Follows,
+        (op, Semantics::Reduce(_)) if op != Op::ReduceSumSquare => Role::Follows,
+        (Op::Mul | Op::Matmul | Op::Conv, _) => {
+            let (x, y) = (call.value("x"), call.value(if node.op == Op::Conv { "weight" } else { "y" }));
+            match (graph.constant(x), graph.constant(y)) {
+                (None, Some(_)) => Role::Weighted { carrier: x, weight: y },
+                (Some(_), None) => Role::Weighted { carrier: y, weight: x },
+                (None, None) if x != y => {
+                    Role::Carries { carrier: if is_activation(graph, x) { y } else { x } }
+                }
+                _ => Role::Fixed,
+            }
+        }
+        (Op::RealDiv, _) if call.constant("x").is_none() && call.value("x") != call.value("y") => {
+            Role::Carries { carrier: call.value("x") }
+        }
+        (Op::RmsNorm, _) => Role::Norm,
+        (Op::Attention, _) => Role::Attention,
+        _ => Role::Fixed,
+    }
+}
+
+/// Whether a value comes straight from a function that cannot be scaled.
+fn is_activation(graph: &Graph, value: Value) -> bool {
+    let is_fixed = |op: Op| op == Op::Softmax || matches!(op.schema().semantics, Semantics::Unary(_));
+    graph.producer(value).is_some_and(|node| is_fixed(node.op))
+}
+
+/// For ops that add in the chip's accumulator, the number of terms in each sum.
+pub fn accumulated_terms(call: Call<'_>) -> Option<usize> {
+    match call.op {
+        Op::Matmul => Product::of(call).ok().map(|product| product.k),
+        Op::Conv => Some(call.shape("weight")[1..].iter().product()),
+        Op::Attention => Some(call.values("keys").iter().map(|&keys| call.graph.shape(keys)[2]).sum()),
+        _ => None,
+    }
+}
