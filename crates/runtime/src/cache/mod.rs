@@ -1,0 +1,173 @@
+//! Compiled folders, keyed by the content they were made from.
+//!
+//! An entry is built under a lock, beside its final place, and renamed there when it is whole. So
+//! processes that race build it once, and one that is killed leaves nothing that looks like an entry.
+
+mod digest;
+mod manifest;
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anekit_base::{Error, Reporter, Result, files};
+
+pub use self::digest::Key;
+use self::manifest::Manifest;
+use crate::folder::CompiledFolder;
+
+/// Where compiled models are kept.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    root: PathBuf,
+}
+
+/// One compiled model in the cache.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CacheEntry {
+    /// Its folder, which can be run like any output of `compile`.
+    pub path: PathBuf,
+    /// The model and chip that it was made from; `None` if the entry is damaged.
+    pub description: Option<String>,
+    /// Its size on disk.
+    pub bytes: u64,
+    /// When it was made.
+    pub created: SystemTime,
+}
+
+/// `ANEKIT_CACHE`, or else `anekit` in the user's cache folder.
+impl Default for Cache {
+    fn default() -> Self {
+        let variable =
+            |name: &str| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let below_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
+        let caches = variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(below_home)));
+        Self::at(
+            variable("ANEKIT_CACHE")
+                .unwrap_or_else(|| caches.unwrap_or_else(std::env::temp_dir).join("anekit")),
+        )
+    }
+}
+
+impl Cache {
+    /// A cache in a folder of the caller's choice.
+    pub fn at(folder: impl Into<PathBuf>) -> Self {
+        Self { root: folder.into() }
+    }
+
+    /// The cache's folder, which may not exist yet.
+    pub fn folder(&self) -> &Path {
+        &self.root
+    }
+
+    /// The entries, oldest first.
+    pub fn entries(&self) -> Result<Vec<CacheEntry>> {
+        let entry = |path: PathBuf| CacheEntry {
+            description: Manifest::read(&path).ok().map(|manifest| manifest.description),
+            bytes: disk_bytes(&path),
+            created: fs::metadata(&path).and_then(|found| found.modified()).unwrap_or(SystemTime::UNIX_EPOCH),
+            path,
+        };
+        let whole = self.own_files("compiled")?.into_iter().filter(|path| path.extension().is_none());
+        let mut entries: Vec<CacheEntry> = whole.map(entry).collect();
+        entries.sort_by_key(|entry| entry.created);
+        Ok(entries)
+    }
+
+    /// Removes every entry but those being built right now, and gives the bytes freed. Downloads, and
+    /// other files in the folder, stay.
+    pub fn clear(&self) -> Result<u64> {
+        let mut freed = 0;
+        for path in self.own_files("compiled")?.into_iter().chain(self.own_files("digests")?) {
+            let lock = File::open(path.with_extension("lock")).ok();
+            let is_busy = lock
+                .as_ref()
+                .is_some_and(|lock| matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)));
+            // Lock files stay: were one deleted, two processes could each hold a lock of that name.
+            if !is_busy && path.extension().is_none_or(|extension| extension != "lock") {
+                freed += disk_bytes(&path);
+                remove(&path)?;
+            }
+        }
+        Ok(freed)
+    }
+
+    /// The paths in a subfolder that are named after a key.
+    fn own_files(&self, subfolder: &str) -> Result<Vec<PathBuf>> {
+        let folder = self.root.join(subfolder);
+        match fs::read_dir(&folder) {
+            Ok(entries) => Ok(entries
+                .flatten()
+                .map(|entry| entry.path())
+                .filter(|path| digest::names_a_key(path))
+                .collect()),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
+            Err(error) => Err(Error::io("read", &folder, &error)),
+        }
+    }
+
+    /// The entry for `key`. If it is missing or damaged, `fill` makes it in the empty folder it is given.
+    #[doc(hidden)]
+    pub fn get_or_build(
+        &self,
+        key: &Key,
+        description: &str,
+        reporter: &Reporter,
+        fill: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<CompiledFolder> {
+        let entry = self.root.join("compiled").join(key.name());
+        let open = || Manifest::verify(&entry).and_then(|()| CompiledFolder::open(&entry));
+        if let Ok(folder) = open() {
+            return Ok(folder);
+        }
+        let _lock = self
+            .lock(&entry)
+            .map_err(|error| error.with_remedy("set ANEKIT_CACHE to a folder that you can write to"))?;
+        match open() {
+            Ok(folder) => return Ok(folder),
+            Err(error) if entry.exists() => {
+                reporter.notice(&format!("rebuilding a damaged cache entry ({})", error.cause()));
+                remove(&entry)?;
+            }
+            Err(_) => {}
+        }
+        let staging = entry.with_extension("partial");
+        remove(&staging)?;
+        let built = files::create_folder(&staging)
+            .and_then(|()| fill(&staging))
+            .and_then(|()| Manifest::write(&staging, description))
+            .and_then(|()| fs::rename(&staging, &entry).map_err(|error| Error::io("write", &entry, &error)));
+        built.inspect_err(|_| _ = remove(&staging))?;
+        CompiledFolder::open(&entry)
+    }
+
+    /// The system releases the lock when its holder dies.
+    fn lock(&self, entry: &Path) -> Result<File> {
+        files::create_folder(&self.root.join("compiled"))?;
+        let path = entry.with_extension("lock");
+        let file = File::options().append(true).create(true).open(&path);
+        file.and_then(|file| file.lock().map(|()| file)).map_err(|error| Error::io("write", &path, &error))
+    }
+}
+
+fn remove(path: &Path) -> Result<()> {
+    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(Error::io("remove", path, &error)),
+        _ => Ok(()),
+    }
+}
+
+/// The files at or below a path, links among them.
+fn files_below(path: &Path) -> Vec<PathBuf> {
+    match fs::read_dir(path) {
+        Ok(entries) if !path.is_symlink() => {
+            entries.flatten().flat_map(|entry| files_below(&entry.path())).collect()
+        }
+        _ => vec![path.to_owned()],
+    }
+}
+
+fn disk_bytes(path: &Path) -> u64 {
+    files_below(path).iter().filter_map(|file| fs::symlink_metadata(file).ok()).map(|found| found.len()).sum()
+}

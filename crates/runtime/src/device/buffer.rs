@@ -1,0 +1,121 @@
+//! A device's memory. The host's reads and writes wait until no evaluation is using it, and are counted.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use anekit_base::Result;
+
+use super::{Device, PortLayout, lock};
+
+pub trait Memory: Send + Sync {
+    fn bytes(&self) -> &[u8];
+    fn bytes_mut(&mut self) -> &mut [u8];
+}
+
+struct Shared {
+    layout: PortLayout,
+    memory: RwLock<Box<dyn Memory>>,
+    /// The host holds this lock for as long as it touches the memory.
+    usage: Mutex<Usage>,
+    idle: Condvar,
+    host_bytes: Arc<AtomicU64>,
+}
+
+#[derive(Default)]
+struct Usage {
+    in_flight: usize,
+    waiting: usize,
+}
+
+/// Clones share the memory, so one program's output can be another's input.
+#[derive(Clone)]
+pub struct Buffer(Arc<Shared>);
+
+impl Buffer {
+    /// Every byte that the host reads or writes is added to `host_bytes`.
+    pub fn new(device: &dyn Device, layout: PortLayout, host_bytes: Arc<AtomicU64>) -> Result<Self> {
+        let memory = RwLock::new(device.allocate(&layout)?);
+        Ok(Self(Arc::new(Shared {
+            layout,
+            memory,
+            usage: Mutex::default(),
+            idle: Condvar::new(),
+            host_bytes,
+        })))
+    }
+
+    pub fn layout(&self) -> &PortLayout {
+        &self.0.layout
+    }
+
+    /// Shows `count` elements of a row, from `column` on.
+    pub fn read<R>(&self, row: usize, column: usize, count: usize, read: impl FnOnce(&[u8]) -> R) -> R {
+        let (span, _idle) = (self.counted_span(row, column, count), self.wait_until_idle());
+        read(&self.for_device().bytes()[span])
+    }
+
+    pub fn write(&self, row: usize, column: usize, count: usize, write: impl FnOnce(&mut [u8])) {
+        let (span, _idle) = (self.counted_span(row, column, count), self.wait_until_idle());
+        write(&mut self.for_device_mut().bytes_mut()[span]);
+    }
+
+    /// Copies whole rows, given as (theirs, ours), from another buffer with rows like this one's.
+    pub fn copy_rows(&self, other: &Self, rows: impl IntoIterator<Item = (usize, usize)>) {
+        let width = self.layout().width;
+        assert!(!Arc::ptr_eq(&self.0, &other.0));
+        assert_eq!((self.layout().dtype, width), (other.layout().dtype, other.layout().width));
+        // Locking in the order of addresses keeps two opposite copies from waiting for each other.
+        let (first, second) =
+            if Arc::as_ptr(&self.0) < Arc::as_ptr(&other.0) { (self, other) } else { (other, self) };
+        let _idle = (first.wait_until_idle(), second.wait_until_idle());
+        let (from, mut to) = (other.for_device(), self.for_device_mut());
+        let (from, to) = (from.bytes(), to.bytes_mut());
+        for (theirs, ours) in rows {
+            to[self.counted_span(ours, 0, width)]
+                .copy_from_slice(&from[other.counted_span(theirs, 0, width)]);
+        }
+    }
+
+    fn counted_span(&self, row: usize, column: usize, count: usize) -> std::ops::Range<usize> {
+        let span = self.layout().span(row, column, count);
+        self.0.host_bytes.fetch_add(span.len() as u64, Ordering::Relaxed);
+        span
+    }
+
+    fn wait_until_idle(&self) -> MutexGuard<'_, Usage> {
+        let mut usage = lock(&self.0.usage);
+        usage.waiting += 1;
+        usage = self
+            .0
+            .idle
+            .wait_while(usage, |usage| usage.in_flight > 0)
+            .unwrap_or_else(PoisonError::into_inner);
+        usage.waiting -= 1;
+        usage
+    }
+
+    pub(super) fn wait(&self) {
+        drop(self.wait_until_idle());
+    }
+
+    pub(super) fn take_off(&self) {
+        lock(&self.0.usage).in_flight += 1;
+    }
+
+    pub(super) fn land(&self) {
+        let mut usage = lock(&self.0.usage);
+        usage.in_flight -= 1;
+        if usage.in_flight == 0 && usage.waiting > 0 {
+            self.0.idle.notify_all();
+        }
+    }
+
+    /// The memory itself, for a device that is evaluating.
+    pub fn for_device(&self) -> RwLockReadGuard<'_, Box<dyn Memory>> {
+        self.0.memory.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn for_device_mut(&self) -> RwLockWriteGuard<'_, Box<dyn Memory>> {
+        self.0.memory.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,84 @@
+//! The device interface. It follows Apple's: compile, load, make buffers, evaluate, unload.
+
+mod buffer;
+mod processor;
+mod request;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anekit_base::Result;
+use anekit_compiler::Chip;
+pub use anekit_cpu::PortLayout;
+use anekit_ir::{Graph, Type};
+
+pub use self::buffer::{Buffer, Memory};
+pub use self::processor::Processor;
+pub(crate) use self::processor::mode_of;
+pub use self::request::{Loaded, QUEUE_DEPTH, Request, Ticket};
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    /// MIL text with its weights beside it, and the function to run if it is not the default.
+    File(PathBuf, Option<String>),
+    /// A graph in memory, which only the processor can run.
+    Graph(Arc<Graph>),
+}
+
+pub trait Device: Send + Sync {
+    /// In full, such as `sim:m4`.
+    fn name(&self) -> String;
+    /// The chip whose rules and arithmetic hold; `None` for fp32.
+    fn chip(&self) -> Option<Chip>;
+    /// Fails if the device refuses the program. `peak` names an output that is allowed to overflow.
+    fn compile(&self, source: &Source, peak: Option<&str>) -> Result<Box<dyn Compiled>>;
+    /// Zeroed memory that this device's programs read and write in place.
+    fn allocate(&self, layout: &PortLayout) -> Result<Box<dyn Memory>>;
+}
+
+pub trait Compiled {
+    /// The program is unloaded when it and all its bindings are dropped.
+    fn load(&self) -> Result<Arc<dyn Program>>;
+}
+
+#[derive(Clone, Debug)]
+pub struct PortInfo {
+    pub name: String,
+    pub ty: Type,
+    pub layout: PortLayout,
+}
+
+pub trait Program: Send + Sync {
+    /// Sorted by name, as the chip has them.
+    fn inputs(&self) -> &[PortInfo];
+    fn outputs(&self) -> &[PortInfo];
+    /// The buffers are in the ports' order and have their layouts.
+    fn bind(self: Arc<Self>, inputs: &[Buffer], outputs: &[Buffer]) -> Result<Arc<dyn Binding>>;
+}
+
+pub type Completion = Box<dyn FnOnce(Result<()>) + Send>;
+
+/// A program with its buffers. [`Request`] keeps the host away from those while it runs.
+pub trait Binding: Send + Sync {
+    fn evaluate(&self) -> Result<()>;
+    /// Returns at once. Evaluations run in the order given, and each calls `done` exactly once.
+    fn enqueue(self: Arc<Self>, done: Completion);
+}
+
+/// The device for engine programs, and the processor for host steps.
+#[derive(Clone)]
+pub struct Devices {
+    pub engine: Arc<dyn Device>,
+    pub host: Processor,
+}
+
+impl Devices {
+    pub fn only(host: Processor) -> Self {
+        Self { engine: Arc::new(host.clone()), host }
+    }
+}
+
+/// What these locks guard stays usable after a panic: counters, and memory that any bits suit.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,229 @@
+//! The compiled folder: `plan.json`, a folder for each program, and the weight files that they share.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anekit_base::{Error, Result, files};
+use anekit_compiler::{Chip, Function, Placement};
+use anekit_formats::blob::BlobWriter;
+use anekit_formats::mil;
+use anekit_ir::{Constant, DType, Graph};
+use serde::{Deserialize, Serialize};
+
+use crate::device::Source;
+
+const PLAN_FILE: &str = "plan.json";
+const FORMAT: &str = "anekit-plan";
+const VERSION: u32 = 1;
+/// Apple's runtime has failed on a weight file of 4 GiB.
+const MOST_FILE_BYTES: u64 = 2 << 30;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    format: String,
+    version: u32,
+    pub chip: Chip,
+    /// Each program is a folder, relative to this file.
+    pub functions: Vec<Function<String>>,
+    /// What a language model needs besides its programs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub decoder: Option<serde_json::Value>,
+}
+
+pub struct CompiledFolder {
+    pub path: PathBuf,
+    pub plan: Plan,
+}
+
+impl CompiledFolder {
+    pub fn exists_at(path: &Path) -> bool {
+        path.join(PLAN_FILE).exists()
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = path.join(PLAN_FILE);
+        let damaged = |why: &dyn std::fmt::Display| {
+            Error::invalid(format!("{}: {why}", file.display()), "compile the model again")
+        };
+        let json: serde_json::Value =
+            files::read_json(&file).map_err(|error| error.with_remedy("compile the model again"))?;
+        match json["version"].as_u64().filter(|_| json["format"] == FORMAT) {
+            Some(1) => {}
+            Some(version) => {
+                let cause = format!(
+                    "{} has format version {version}, and this anekit reads {VERSION}",
+                    file.display()
+                );
+                return Err(Error::unsupported(cause, "update anekit, or compile the model again"));
+            }
+            None => return Err(damaged(&"it was not written by `anekit compile`")),
+        }
+        let plan: Plan = serde_json::from_value(json).map_err(|error| damaged(&error))?;
+        for spec in plan.functions.iter().flat_map(|function| function.inputs.iter().chain(&function.outputs))
+        {
+            let is_plain = |dtype: DType| dtype != DType::String && dtype.bits() >= 8;
+            if spec.stored_type().validate().is_err()
+                || !is_plain(spec.dtype)
+                || !is_plain(spec.stored)
+                || !(-120..=120).contains(&spec.exponent)
+            {
+                return Err(damaged(&format_args!("the port `{}` is malformed", spec.name)));
+            }
+        }
+        Ok(Self { path: path.to_owned(), plan })
+    }
+
+    pub fn functions(&self) -> Result<Vec<Function<Source>>> {
+        let source =
+            |folder: &str| Ok(Source::File(files::join_within(&self.path, folder)?.join("model.mil"), None));
+        self.plan.functions.iter().map(|function| function.try_map(|_, step| source(&step.program))).collect()
+    }
+
+    /// The folders of the programs that run on the engine.
+    pub fn engine_programs(&self) -> Vec<PathBuf> {
+        let steps = self.plan.functions.iter().flat_map(|function| &function.steps);
+        steps
+            .filter(|step| step.runs_on == Placement::Engine)
+            .map(|step| self.path.join(&step.program))
+            .collect()
+    }
+}
+
+/// A compiled folder that is still in memory; its weights are not copied until it is written.
+pub struct Artifacts {
+    plan: Plan,
+    /// Each program's folder, text and weight file.
+    programs: Vec<(String, String, usize)>,
+    weights: Vec<BlobWriter>,
+}
+
+impl Artifacts {
+    pub fn new(
+        chip: Chip,
+        functions: &[Function<Graph>],
+        decoder: Option<serde_json::Value>,
+    ) -> Result<Self> {
+        let (mut programs, mut weights, mut homes) = (Vec::new(), vec![BlobWriter::new()], HashMap::new());
+        let mut planned = Vec::new();
+        for function in functions {
+            planned.push(function.try_map(|index, step| {
+                let parent = if step.runs_on == Placement::Engine { "programs" } else { "host" };
+                let folder = match function.steps.len() {
+                    1 => format!("{parent}/{}", function.name),
+                    _ => format!("{parent}/{}.{index}", function.name),
+                };
+                let file = weight_file_for(&step.program, &mut weights, &mut homes);
+                programs.push((folder.clone(), mil::print(&step.program, &mut weights[file])?, file));
+                Result::<String>::Ok(folder)
+            })?);
+        }
+        let plan = Plan { format: FORMAT.into(), version: VERSION, chip, functions: planned, decoder };
+        Ok(Self { plan, programs, weights })
+    }
+
+    /// Feeds all that [`Artifacts::write`] would write to a hasher.
+    pub fn digest(&self, hasher: &mut blake3::Hasher) -> Result<()> {
+        let mut feed = || {
+            serde_json::to_writer(&mut *hasher, &self.plan)?;
+            self.programs.iter().try_for_each(|(_, text, _)| hasher.write_all(text.as_bytes()))?;
+            self.weights.iter().try_for_each(|weights| weights.write_to(hasher))
+        };
+        feed().map_err(|error: std::io::Error| Error::internal(format!("cannot hash a plan: {error}")))
+    }
+
+    /// Fills an empty folder.
+    pub fn write(&self, root: &Path) -> Result<()> {
+        let weight_file = |index: usize| {
+            if index == 0 { mil::WEIGHT_FILE.into() } else { format!("weights/weight{index}.bin") }
+        };
+        files::create_folder(&root.join("weights"))?;
+        for (index, weights) in self.weights.iter().enumerate() {
+            files::write_atomically(&root.join(weight_file(index)), |file| weights.write_to(file))?;
+        }
+        for (folder, text, index) in &self.programs {
+            let folder = root.join(folder);
+            files::create_folder(&folder.join("weights"))?;
+            files::write_atomically(&folder.join("model.mil"), |file| file.write_all(text.as_bytes()))?;
+            link(root, &weight_file(*index), &folder.join(mil::WEIGHT_FILE))?;
+        }
+        files::write_json(&root.join(PLAN_FILE), &self.plan)
+    }
+}
+
+/// The file that holds this program's large weights already, or else one with room for them.
+fn weight_file_for(program: &Graph, files: &mut Vec<BlobWriter>, homes: &mut HashMap<usize, usize>) -> usize {
+    let constants =
+        program.nodes().iter().flat_map(|node| node.inputs()).filter_map(|input| program.constant(input));
+    let large: Vec<&Constant> = constants.filter(|constant| constant.ty().byte_len() >= 1 << 20).collect();
+    let address = |constant: &Constant| constant.stored().bytes().as_ptr().addr();
+    if let Some(&file) = large.iter().find_map(|constant| homes.get(&address(constant))) {
+        return file;
+    }
+    let needed: u64 = large.iter().map(|constant| constant.ty().byte_len() as u64).sum();
+    if needed > 0 && !homes.is_empty() && files[files.len() - 1].byte_len() + needed > MOST_FILE_BYTES {
+        files.push(BlobWriter::new());
+    }
+    homes.extend(large.iter().map(|constant| (address(constant), files.len() - 1)));
+    files.len() - 1
+}
+
+/// Makes a shared file appear in a program's `weights` folder, without a copy if the disk allows.
+fn link(root: &Path, shared: &str, path: &Path) -> Result<()> {
+    #[cfg(unix)]
+    if std::os::unix::fs::symlink(Path::new("../../..").join(shared), path).is_ok() {
+        return Ok(());
+    }
+    fs::hard_link(root.join(shared), path)
+        .or_else(|_| fs::copy(root.join(shared), path).map(drop))
+        .map_err(|error| Error::io("write", path, &error))
+}
+
+/// Lets `fill` make a compiled folder beside `out`, and then moves it there. An earlier compiled
+/// folder is replaced, unless it holds files that the new one lacks, which may be the user's.
+pub fn publish(out: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<CompiledFolder> {
+    let refuse = |why: &str| {
+        Error::invalid(format!("{} {why}", out.display()), "name a new folder, or delete this one first")
+    };
+    if out.extension().is_some_and(|extension| extension == "mlpackage") {
+        return Err(Error::unsupported(
+            "writing a Core ML package is not implemented",
+            "name a folder without that ending",
+        ));
+    }
+    let old: Vec<_> = match fs::read_dir(out) {
+        Ok(entries) => entries.flatten().map(|entry| entry.file_name()).collect(),
+        Err(_) if out.exists() => return Err(refuse("is a file")),
+        Err(_) => Vec::new(),
+    };
+    if !old.is_empty()
+        && !files::read_json::<serde_json::Value>(&out.join(PLAN_FILE))
+            .is_ok_and(|plan| plan["format"] == FORMAT)
+    {
+        return Err(refuse("is not empty, and is not a compiled model"));
+    }
+    let target = if out.exists() { fs::canonicalize(out) } else { std::path::absolute(out) };
+    let target = target.map_err(|error| Error::io("write", out, &error))?;
+    let (staging, retired) = (files::staging_path(&target), files::staging_path(&target));
+    let outcome = files::create_folder(&staging).and_then(|()| fill(&staging)).and_then(|()| {
+        let is_ours = |name: &std::ffi::OsStr| {
+            name == "host" || name == "programs" || name == ".DS_Store" || staging.join(name).exists()
+        };
+        if let Some(name) = old.iter().find(|name| !is_ours(name)) {
+            return Err(refuse(&format!("also holds {}, which replacing it would lose", name.display())));
+        }
+        let swap = || {
+            if !old.is_empty() {
+                fs::rename(&target, &retired)?;
+            }
+            fs::rename(&staging, &target).inspect_err(|_| _ = fs::rename(&retired, &target))
+        };
+        swap().map_err(|error| Error::io("write", out, &error))
+    });
+    // Each of the two is either gone already or no longer needed.
+    let _ = fs::remove_dir_all(if outcome.is_ok() { &retired } else { &staging });
+    outcome
+        .and_then(|()| CompiledFolder::open(&target))
+        .map(|folder| CompiledFolder { path: out.to_owned(), ..folder })
+}

@@ -1,0 +1,227 @@
+//! Runs a plan's functions: engine programs and host steps, joined by buffers.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anekit_base::{Error, ErrorKind, Result};
+use anekit_compiler::{Chip, Effect, Function, Placement, PortSpec, Step, findings};
+use anekit_ir::Graph;
+
+use crate::device::{Buffer, Device, Devices, Loaded, PortLayout, Request, Source};
+use crate::folder::CompiledFolder;
+use crate::{Port, overflow};
+
+#[derive(Clone)]
+pub struct Session {
+    devices: Devices,
+    functions: Arc<[Function<Source>]>,
+    compiled_for: Option<Chip>,
+    dispatches: Arc<AtomicU64>,
+    host_bytes: Arc<AtomicU64>,
+}
+
+impl Session {
+    fn new(devices: Devices, functions: Vec<Function<Source>>, compiled_for: Option<Chip>) -> Self {
+        Self {
+            devices,
+            functions: functions.into(),
+            compiled_for,
+            dispatches: Arc::default(),
+            host_bytes: Arc::default(),
+        }
+    }
+
+    pub fn of_folder(devices: Devices, folder: &CompiledFolder) -> Result<Self> {
+        Ok(Self::new(devices, folder.functions()?, Some(folder.plan.chip)))
+    }
+
+    /// Graphs that run as they are, on the processor.
+    pub fn of_graphs(devices: Devices, graphs: impl IntoIterator<Item = (String, Graph)>) -> Self {
+        let function = |(name, graph): (String, Graph)| {
+            let graph = Arc::new(graph);
+            unlowered(name, &graph, Source::Graph(graph.clone()))
+        };
+        Self::new(devices, graphs.into_iter().map(function).collect(), None)
+    }
+
+    /// One program that goes to the device with no rewriting, as the function `main`.
+    pub fn as_is(devices: Devices, source: Source) -> Result<Self> {
+        let function = unlowered("main".into(), &*devices.host.graph(&source)?, source);
+        Ok(Self::new(devices, vec![function], None))
+    }
+
+    pub fn device(&self) -> &dyn Device {
+        &*self.devices.engine
+    }
+
+    /// Evaluations of engine programs so far.
+    pub fn dispatches(&self) -> u64 {
+        self.dispatches.load(Ordering::Relaxed)
+    }
+
+    /// Bytes of buffers that the host has read or written so far.
+    pub fn host_bytes(&self) -> u64 {
+        self.host_bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn function(&self, name: &str) -> Result<&Function<Source>> {
+        self.functions.iter().find(|function| function.name == name).ok_or_else(|| {
+            let names: Vec<&str> = self.functions.iter().map(|function| function.name.as_str()).collect();
+            Error::invalid(
+                format!("the model has no function {name:?}"),
+                format!("use one of: {}", names.join(", ")),
+            )
+        })
+    }
+
+    /// A fresh buffer for one of a function's ports.
+    pub fn port(&self, function: &str, name: &str) -> Result<Port> {
+        let function = self.function(function)?;
+        let spec = function.inputs.iter().chain(&function.outputs).find(|spec| spec.name == name);
+        let spec = spec.ok_or_else(|| inconsistent(&format!("{} has no port `{name}`", function.name)))?;
+        Ok(Port { buffer: self.buffer(PortLayout::padded(&spec.stored_type()))?, spec: spec.clone() })
+    }
+
+    fn buffer(&self, layout: PortLayout) -> Result<Buffer> {
+        Buffer::new(self.device(), layout, self.host_bytes.clone())
+    }
+
+    /// Compiles and loads a function. Ports that `given` does not name get fresh buffers.
+    pub fn load(&self, name: &str, given: &[(&str, &Buffer)]) -> Result<Call> {
+        let function = self.function(name)?;
+        let mut buffers: HashMap<String, Buffer> = HashMap::new();
+        let mut ports = |specs: &[PortSpec]| -> Result<Vec<Port>> {
+            let port = |spec: &PortSpec| {
+                let layout = PortLayout::padded(&spec.stored_type());
+                let known = given.iter().find(|(name, _)| *name == spec.name).map(|(_, buffer)| *buffer);
+                let buffer = match known.or(buffers.get(&spec.port)) {
+                    Some(buffer) if *buffer.layout() == layout => buffer.clone(),
+                    Some(_) => {
+                        return Err(inconsistent(&format!(
+                            "the port `{}` of {name} has another shape",
+                            spec.name
+                        )));
+                    }
+                    None => self.buffer(layout)?,
+                };
+                buffers.insert(spec.port.clone(), buffer.clone());
+                Ok(Port { spec: spec.clone(), buffer })
+            };
+            specs.iter().map(port).collect()
+        };
+        let (inputs, outputs) = (ports(&function.inputs)?, ports(&function.outputs)?);
+        let mut filled: Vec<String> = function.inputs.iter().map(|spec| spec.port.clone()).collect();
+        let steps = function
+            .steps
+            .iter()
+            .map(|step| self.load_step(step, &mut buffers, &mut filled))
+            .collect::<Result<_>>()?;
+        if let Some(spec) = function.outputs.iter().find(|spec| !filled.contains(&spec.port)) {
+            return Err(inconsistent(&format!("no step makes the output `{}`", spec.name)));
+        }
+        Ok(Call { session: self.clone(), inputs, outputs, steps })
+    }
+
+    /// `filled` names the buffers that hold values by the time that this step runs.
+    fn load_step(
+        &self,
+        step: &Step<Source>,
+        buffers: &mut HashMap<String, Buffer>,
+        filled: &mut Vec<String>,
+    ) -> Result<LoadedStep> {
+        let device: &dyn Device =
+            if step.runs_on == Placement::Engine { self.device() } else { &self.devices.host };
+        if let (Some(made_for), Some(chip)) = (self.compiled_for, device.chip())
+            && made_for.generation() != chip.generation()
+        {
+            let graph = self.devices.host.graph(&step.program)?;
+            if let Some(finding) =
+                findings(&graph, chip).find(|finding| finding.rule.effect != Effect::NarrowRange)
+            {
+                let cause =
+                    format!("the model was compiled for {made_for}, and {}", finding.describe(&graph, chip));
+                return Err(Error::new(
+                    ErrorKind::Refused,
+                    cause,
+                    format!("compile it again with --chip {chip}"),
+                ));
+            }
+        }
+        let loaded = Loaded::new(device.compile(&step.program, step.peak.as_deref())?.load()?);
+        if let Some(port) = loaded.program().inputs().iter().find(|port| !filled.contains(&port.name)) {
+            return Err(inconsistent(&format!("nothing fills the port `{}`", port.name)));
+        }
+        filled.extend(loaded.program().outputs().iter().map(|port| port.name.clone()));
+        let mut bound = HashMap::new();
+        let request = loaded.request(|port| {
+            if !buffers.contains_key(&port.name) {
+                buffers.insert(port.name.clone(), self.buffer(port.layout)?);
+            }
+            Ok(bound.entry(port.name.clone()).or_insert(buffers[&port.name].clone()).clone())
+        })?;
+        let peak = |name: &String| {
+            bound.get(name).cloned().ok_or_else(|| inconsistent(&format!("there is no port `{name}`")))
+        };
+        Ok(LoadedStep {
+            request,
+            peak: step.peak.as_ref().map(peak).transpose()?,
+            step: step.clone(),
+            buffers: bound,
+        })
+    }
+}
+
+fn unlowered(name: String, graph: &Graph, program: Source) -> Function<Source> {
+    let steps = vec![Step { runs_on: Placement::Engine, program, peak: None }];
+    Function {
+        name,
+        inputs: PortSpec::all(graph, graph.inputs()),
+        outputs: PortSpec::all(graph, graph.outputs()),
+        steps,
+    }
+}
+
+fn inconsistent(detail: &str) -> Error {
+    Error::invalid(format!("plan.json does not match its programs: {detail}"), "compile the model again")
+}
+
+struct LoadedStep {
+    step: Step<Source>,
+    request: Request,
+    buffers: HashMap<String, Buffer>,
+    peak: Option<Buffer>,
+}
+
+/// A loaded function with its buffers. Dropping it unloads its programs.
+pub struct Call {
+    session: Session,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    steps: Vec<LoadedStep>,
+}
+
+impl Call {
+    /// Runs every step, and fails if a program's peak shows an overflow. Allocates nothing.
+    pub fn run(&self) -> Result<()> {
+        for LoadedStep { step, request, buffers, peak } in &self.steps {
+            request.evaluate()?;
+            if step.runs_on == Placement::Host {
+                let touched = buffers.values().map(|buffer| buffer.layout().byte_len() as u64).sum();
+                self.session.host_bytes.fetch_add(touched, Ordering::Relaxed);
+                continue;
+            }
+            self.session.dispatches.fetch_add(1, Ordering::Relaxed);
+            if let (Some(peak), Some(chip)) = (peak, self.session.device().chip())
+                && overflow::is_alarming(peak.read(0, 0, 1, |bytes| peak.layout().dtype.read(bytes) as f32))
+            {
+                let host = &self.session.devices.host;
+                let graph = host.graph(&step.program)?;
+                let inputs: Vec<Buffer> =
+                    graph.inputs().iter().map(|port| buffers[&port.name].clone()).collect();
+                overflow::explain(host, &graph, chip, &inputs)?;
+            }
+        }
+        Ok(())
+    }
+}
