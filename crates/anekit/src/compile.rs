@@ -1,0 +1,77 @@
+//! Compiling ahead of time.
+
+use std::path::{Path, PathBuf};
+
+use anekit_runtime::folder::CompiledFolder;
+
+use crate::tensor::unwrapped;
+use crate::{Chip, Error, Options, Result, Tensor};
+
+/// Typical input, from which the compiler learns how large each value gets.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Sample {
+    /// For a MIL program: all its inputs for one run.
+    Tensors(Vec<(String, Tensor)>),
+    /// For a language model: text, beside the built-in samples.
+    Text(String),
+}
+
+/// What [`compile`] wrote.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Compiled {
+    /// The folder of each engine program, which holds `model.mil` and `weights/weight.bin`.
+    pub programs: Vec<PathBuf>,
+    /// The number of steps that are left to the host.
+    pub host_steps: usize,
+}
+
+/// Compiles a MIL program or a language model for `chip` into the folder `out`, which then holds all
+/// that running it needs. `out` may be new, empty or an earlier compiled folder.
+pub fn compile(
+    model: impl AsRef<Path>,
+    out: impl AsRef<Path>,
+    chip: Chip,
+    samples: &[Sample],
+    options: &Options,
+) -> Result<Compiled> {
+    let (model, out, settings) = (model.as_ref(), out.as_ref(), &options.settings);
+    if CompiledFolder::exists_at(model) {
+        return Err(Error::invalid(
+            format!("{} is compiled already", model.display()),
+            "compile the model that it was made from",
+        ));
+    }
+    let (mut tensors, mut texts) = (Vec::new(), Vec::new());
+    for sample in samples {
+        match sample {
+            Sample::Tensors(inputs) => tensors.push(unwrapped(inputs)),
+            Sample::Text(text) => texts.push(text.clone()),
+        }
+    }
+    let is_program = model.is_file()
+        || model.join("model.mil").exists()
+        || model.extension().is_some_and(|ending| ending == "mil" || ending == "mlpackage");
+    let folder = match is_program {
+        true if !texts.is_empty() => {
+            return Err(Error::invalid(
+                "a MIL program's samples are tensors, not text",
+                "give NAME=FILE.npy or FILE.npz",
+            ));
+        }
+        false if !tensors.is_empty() => {
+            return Err(Error::invalid(
+                "a language model's samples are text, not tensors",
+                "give a text file",
+            ));
+        }
+        true => {
+            anekit_runtime::compile_graph(model, options.function.as_deref(), &tensors, chip, out, settings)?
+        }
+        false => anekit_models::compile_language_model(model, &texts, chip, out, settings)?,
+    };
+    let programs = folder.engine_programs();
+    let steps: usize = folder.plan.functions.iter().map(|function| function.steps.len()).sum();
+    Ok(Compiled { host_steps: steps - programs.len(), programs })
+}

@@ -1,0 +1,83 @@
+//! Running MIL programs.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anekit_compiler::PortSpec;
+
+use crate::tensor::unwrapped;
+use crate::{DType, Options, Result, Tensor};
+
+/// One function of a MIL program or of a compiled folder, ready to run.
+pub struct Model(anekit_runtime::Model);
+
+/// An input or output of a [`Model`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its name in the program.
+    pub name: String,
+    /// Its declared type. Inputs of other types are converted, unless a value would be lost.
+    pub dtype: DType,
+    /// Its shape.
+    pub shape: Vec<usize>,
+}
+
+/// What one run gave.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Outputs {
+    /// The outputs by name, in the program's order.
+    pub tensors: Vec<(String, Tensor)>,
+    /// Wall time on the device, without compiling or copying.
+    pub elapsed: Duration,
+}
+
+impl Outputs {
+    /// The output of that name.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.iter().find(|(own, _)| own == name).map(|(_, tensor)| tensor)
+    }
+}
+
+impl Model {
+    /// Loads a `.mil` file, a folder that holds `model.mil`, or the output of [`crate::compile`].
+    pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        anekit_runtime::Model::load(
+            path.as_ref(),
+            options.function.as_deref(),
+            options.as_is,
+            &options.settings,
+        )
+        .map(Self)
+    }
+
+    /// The device's full name, such as `sim:m4`.
+    pub fn device(&self) -> String {
+        self.0.device()
+    }
+
+    /// What [`Model::run`] takes.
+    pub fn inputs(&self) -> Vec<Port> {
+        self.0.inputs().iter().map(port).collect()
+    }
+
+    /// What [`Model::run`] gives.
+    pub fn outputs(&self) -> Vec<Port> {
+        self.0.outputs().iter().map(port).collect()
+    }
+
+    /// Runs the model. One that was loaded from a `.mil` file is compiled by its first run, scaled for
+    /// those inputs, and scaled again if later ones overflow. A compiled folder fails instead, and
+    /// names the op.
+    pub fn run(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Outputs> {
+        let (results, elapsed) = self.0.run(&unwrapped(inputs))?;
+        let named =
+            self.0.outputs().iter().zip(results).map(|(port, tensor)| (port.name.clone(), Tensor(tensor)));
+        Ok(Outputs { tensors: named.collect(), elapsed })
+    }
+}
+
+fn port(spec: &PortSpec) -> Port {
+    Port { name: spec.name.clone(), dtype: spec.dtype, shape: spec.shape.clone() }
+}

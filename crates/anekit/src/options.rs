@@ -1,0 +1,62 @@
+//! Settings for loading and compiling.
+
+use anekit_base::Reporter;
+use anekit_runtime::Settings;
+
+use crate::{Cache, Device, Event};
+
+/// Where and how a model is loaded.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Options {
+    pub(crate) settings: Settings,
+    pub(crate) context: Option<usize>,
+    pub(crate) function: Option<String>,
+    pub(crate) as_is: bool,
+}
+
+impl Options {
+    /// The device `auto`, all cores, and the user's cache.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Where the model runs.
+    pub fn device(mut self, device: Device) -> Self {
+        self.settings.device = device;
+        self
+    }
+
+    /// Threads for work on the processor. Results do not depend on it.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.settings.threads = Some(threads);
+        self
+    }
+
+    /// Where compiled models are kept between runs.
+    pub fn cache(mut self, cache: Cache) -> Self {
+        self.settings.cache = cache;
+        self
+    }
+
+    /// Receives download progress and notices.
+    pub fn on_event(mut self, handler: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
+        self.settings.reporter = Reporter::new(handler);
+        self
+    }
+
+    /// For a language model: the most tokens in a sequence, if fewer than its own limit.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// For a MIL program: the function to use, if not `main`.
+    pub fn function(self, name: impl Into<String>) -> Self {
+        Self { function: Some(name.into()), ..self }
+    }
+
+    /// For a MIL program: hand it to the device with no rewriting, scaling or watch for overflow.
+    pub fn as_is(self, as_is: bool) -> Self {
+        Self { as_is, ..self }
+    }
+}

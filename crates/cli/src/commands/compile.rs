@@ -1,0 +1,67 @@
+//! `anekit compile`
+
+use std::path::{Path, PathBuf};
+
+use anekit::{Chip, Device, Options, Result, Sample, Tensor};
+use anekit_base::files;
+use clap::Args;
+use serde_json::json;
+
+use super::{Compute, parse, set};
+use crate::inputs;
+use crate::terminal::Terminal;
+
+#[derive(Args)]
+pub struct Compile {
+    /// A Hub id, a checkpoint folder or a .mil file
+    model: PathBuf,
+    /// The folder to write
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// m1 to m5, with -pro, -max or -ultra [default: the device's, else m4]
+    #[arg(long, value_parser = parse::<Chip>)]
+    chip: Option<Chip>,
+    /// Samples to scale for: NAME=FILE.npy or FILE.npz, or a text file for a language model; may be repeated
+    #[arg(long)]
+    input: Vec<String>,
+    /// The function to compile [default: main]
+    #[arg(long, value_name = "NAME")]
+    function: Option<String>,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+impl Compile {
+    pub fn execute(self, terminal: &Terminal) -> Result<()> {
+        let simulated = if let Device::Sim(chip) = self.compute.device { chip } else { None };
+        let chip = self.chip.or(simulated).unwrap_or_default();
+        let options = set(self.compute.options(terminal), self.function, Options::function);
+        let compiled = anekit::compile(&self.model, &self.output, chip, &samples(&self.input)?, &options)?;
+
+        let programs: Vec<_> = compiled.programs.iter().map(|path| path.to_string_lossy()).collect();
+        let (count, host_steps, out) = (programs.len(), compiled.host_steps, self.output.display());
+        terminal.result(
+            &json!({ "programs": programs, "host_steps": host_steps, "chip": chip.to_string() }),
+            &format!("wrote {count} engine program(s) and {host_steps} host step(s) for {chip} to {out}\n"),
+        )
+    }
+}
+
+/// Tensors belong to one sample until a name comes again.
+fn samples(values: &[String]) -> Result<Vec<Sample>> {
+    let (mut texts, mut runs) = (Vec::new(), Vec::<Vec<(String, Tensor)>>::new());
+    for value in values {
+        if !inputs::is_numpy(value) {
+            texts.push(Sample::Text(files::read_text(Path::new(value))?));
+            continue;
+        }
+        let tensors = inputs::read(value, None)?;
+        match runs.last_mut() {
+            Some(run) if run.iter().all(|(name, _)| tensors.iter().all(|(new, _)| new != name)) => {
+                run.extend(tensors)
+            }
+            _ => runs.push(tensors),
+        }
+    }
+    Ok(texts.into_iter().chain(runs.into_iter().map(Sample::Tensors)).collect())
+}

@@ -1,0 +1,113 @@
+//! `anekit generate`
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anekit::{Finish, GenerateOptions, LanguageModel, Options, Prompt, Result};
+use anekit_base::files;
+use clap::{ArgGroup, Args};
+use serde_json::json;
+
+use super::{Compute, set};
+use crate::terminal::Terminal;
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("text").required(true), allow_negative_numbers = true)]
+pub struct Generate {
+    /// A Hub id, a checkpoint folder, or the output of `compile`
+    model: PathBuf,
+    /// The prompt
+    #[arg(long, group = "text", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A text file that holds the prompt
+    #[arg(long, group = "text", value_name = "FILE")]
+    prompt_file: Option<PathBuf>,
+    /// Continue the prompt as it is, with no chat template
+    #[arg(long)]
+    raw: bool,
+    /// The most new tokens
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    max_tokens: usize,
+    /// 0 is greedy [default: the model's]
+    #[arg(long, value_name = "T")]
+    temperature: Option<f32>,
+    /// Sample among the likeliest tokens that together have this probability [default: the model's]
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Sample among this many tokens; 0 is no limit [default: the model's]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Makes sampling repeatable
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Go on past the model's end tokens
+    #[arg(long)]
+    ignore_eos: bool,
+    /// The most tokens, prompt included [default: the model's limit]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+impl Generate {
+    pub fn execute(self, terminal: &Terminal) -> Result<()> {
+        let text = match &self.prompt_file {
+            Some(path) => files::read_text(path)?,
+            None => self.prompt.clone().unwrap_or_default(),
+        };
+        let start = Instant::now();
+        let mut model = LanguageModel::load(
+            &self.model,
+            &set(self.compute.options(terminal), self.context, Options::context),
+        )?;
+        let loading = start.elapsed();
+
+        let prompt = if self.raw { Prompt::raw(text) } else { Prompt::user(text) };
+        let (mut printed, mut is_line_open) = (Ok(true), false);
+        let answer = model.stream(prompt, &self.generate_options(), |piece| {
+            if !terminal.is_json() {
+                (printed, is_line_open) = (terminal.print(piece), !piece.ends_with('\n'));
+            }
+            if matches!(printed, Ok(true)) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        if printed? && is_line_open {
+            terminal.print("\n")?;
+        }
+        let (answer, device) = (answer?, model.device());
+
+        if answer.finish == Finish::Context {
+            terminal
+                .note(&format!("note: stopped because the context of {} tokens is full", model.context()));
+        }
+        if !terminal.is_json() {
+            let (prompt, new) = (answer.prompt_tokens.len(), answer.tokens.len());
+            let (prefill, decode) = (answer.prefill_tokens_per_s, answer.decode_tokens_per_s);
+            terminal.note(&format!(
+                "{device}: {prompt} prompt tokens at {prefill:.0}/s, {new} new at {decode:.0}/s"
+            ));
+        }
+        let report = json!({
+            "text": answer.text,
+            "prompt_tokens": answer.prompt_tokens,
+            "tokens": answer.tokens,
+            "finish": answer.finish.name(),
+            "device": device,
+            "load_s": (loading + answer.loading).as_secs_f64(),
+            "prefill_tokens_per_s": answer.prefill_tokens_per_s,
+            "decode_tokens_per_s": answer.decode_tokens_per_s,
+            "dispatches_per_token": answer.dispatches_per_token,
+            "host_bytes_per_token": answer.host_bytes_per_token,
+        });
+        terminal.result(&report, "")
+    }
+
+    fn generate_options(&self) -> GenerateOptions {
+        let options = GenerateOptions::new().max_tokens(self.max_tokens).ignore_eos(self.ignore_eos);
+        let options = set(options, self.temperature, GenerateOptions::temperature);
+        let options = set(options, self.top_p, GenerateOptions::top_p);
+        let options = set(options, self.top_k, GenerateOptions::top_k);
+        set(options, self.seed, GenerateOptions::seed)
+    }
+}

@@ -1,0 +1,62 @@
+//! `anekit run`
+
+use std::path::PathBuf;
+
+use anekit::{Model, Options, Result, Tensor};
+use clap::Args;
+use serde_json::json;
+
+use super::{Compute, set};
+use crate::inputs;
+use crate::terminal::Terminal;
+
+/// Values of each output that are printed.
+const PREVIEW: usize = 8;
+
+#[derive(Args)]
+pub struct Run {
+    /// A .mil file, or the output of `compile`
+    model: PathBuf,
+    /// NAME=FILE.npy, or FILE.npz with an array for each input; may be repeated
+    #[arg(long)]
+    input: Vec<String>,
+    /// Write the outputs
+    #[arg(short, long, value_name = "OUT.npz")]
+    output: Option<PathBuf>,
+    /// The function to run [default: main]
+    #[arg(long, value_name = "NAME")]
+    function: Option<String>,
+    /// Hand the program to the device with no rewriting, scaling or watch for overflow
+    #[arg(long)]
+    as_is: bool,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+impl Run {
+    pub fn execute(self, terminal: &Terminal) -> Result<()> {
+        let options = set(self.compute.options(terminal).as_is(self.as_is), self.function, Options::function);
+        let mut model = Model::load(&self.model, &options)?;
+        let ports = model.inputs();
+        let only_input = if let [port] = &ports[..] { Some(port.name.as_str()) } else { None };
+        let given: Vec<_> =
+            self.input.iter().map(|value| inputs::read(value, only_input)).collect::<Result<_>>()?;
+        let outputs = model.run(&given.concat())?;
+        if let Some(path) = &self.output {
+            Tensor::write_npz(path, &outputs.tensors)?;
+        }
+
+        let (device, ms) = (model.device(), outputs.elapsed.as_secs_f64() * 1e3);
+        let described = |(name, tensor): &(String, Tensor)| json!({ "name": name, "shape": tensor.shape(), "dtype": tensor.dtype().name() });
+        let report = json!({ "device": device, "outputs": outputs.tensors.iter().map(described).collect::<Vec<_>>(), "ms": ms });
+        let lines: String = outputs.tensors.iter().map(|(name, tensor)| line(name, tensor)).collect();
+        terminal.result(&report, &format!("{lines}{ms:.3} ms on {device}\n"))
+    }
+}
+
+fn line(name: &str, tensor: &Tensor) -> String {
+    let values = tensor.to_f32();
+    let shown: Vec<String> = values.iter().take(PREVIEW).map(f32::to_string).collect();
+    let more = if values.len() > PREVIEW { " ..." } else { "" };
+    format!("{name}: {} {:?}  {}{more}\n", tensor.dtype(), tensor.shape(), shown.join(" "))
+}

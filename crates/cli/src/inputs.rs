@@ -1,0 +1,25 @@
+//! The values of `--input`.
+
+use std::path::Path;
+
+use anekit::{Error, Result, Tensor};
+
+/// Whether a value names a NumPy file, rather than text.
+pub fn is_numpy(value: &str) -> bool {
+    [".npy", ".npz"].iter().any(|ending| value.to_lowercase().ends_with(ending))
+}
+
+/// Reads `NAME=FILE.npy` or `FILE.npz`. A bare `FILE.npy` is taken for `only_input`, if there is one.
+pub fn read(value: &str, only_input: Option<&str>) -> Result<Vec<(String, Tensor)>> {
+    // A path may hold a `=` too, so one that exists is a path.
+    let named = value.split_once('=').filter(|_| !Path::new(value).exists());
+    match (named, only_input) {
+        (Some((name, path)), _) => Ok(vec![(name.into(), Tensor::read_npy(path)?)]),
+        _ if !value.to_lowercase().ends_with(".npy") => Tensor::read_npz(value),
+        (None, Some(name)) => Ok(vec![(name.into(), Tensor::read_npy(value)?)]),
+        (None, None) => Err(Error::invalid(
+            format!("--input {value} does not say which input it is"),
+            format!("write --input NAME={value}"),
+        )),
+    }
+}

@@ -1,0 +1,74 @@
+//! The `anekit` command.
+
+mod commands;
+mod inputs;
+mod progress;
+mod terminal;
+
+use std::process::ExitCode;
+
+use anekit::{Error, ErrorKind};
+use clap::{Parser, Subcommand};
+use serde_json::json;
+
+use crate::terminal::Terminal;
+
+/// Runs neural networks as the Apple Neural Engine does, without Core ML.
+#[derive(Parser)]
+#[command(name = "anekit", version, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON on stdout, and nothing else there
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer or continue a prompt with a language model
+    Generate(commands::Generate),
+    /// Measure a language model's perplexity on a text
+    Score(commands::Score),
+    /// Run a MIL program on tensors from NumPy files
+    Run(commands::Run),
+    /// Write a model's engine programs, and all that running them needs, to a folder
+    Compile(commands::Compile),
+    /// List or clear the cache of compiled models
+    Cache(commands::Cache),
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
+            let text = error.render().to_string();
+            let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+            return fail(&Terminal::new(true), &Error::invalid(cause, "see `anekit --help`"));
+        }
+        Err(error) => error.exit(),
+    };
+    let terminal = Terminal::new(cli.json);
+    let outcome = match cli.command {
+        Command::Generate(command) => command.execute(&terminal),
+        Command::Score(command) => command.execute(&terminal),
+        Command::Run(command) => command.execute(&terminal),
+        Command::Compile(command) => command.execute(&terminal),
+        Command::Cache(command) => command.execute(&terminal),
+    };
+    outcome.map_or_else(|error| fail(&terminal, &error), |()| ExitCode::SUCCESS)
+}
+
+fn fail(terminal: &Terminal, error: &Error) -> ExitCode {
+    terminal.note(&format!("error: {error}"));
+    if terminal.is_json() {
+        let message = format!("{}; {}", error.cause(), error.remedy());
+        // The error has been shown on stderr, whatever becomes of this.
+        let _ = terminal.result(&json!({ "error": { "message": message } }), "");
+    }
+    ExitCode::from(if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) {
+        2
+    } else {
+        1
+    })
+}

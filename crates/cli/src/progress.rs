@@ -1,0 +1,68 @@
+//! Shows the library's events on stderr: bars and spinners on a terminal, plain lines elsewhere.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anekit::Event;
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+
+use crate::terminal::harmless;
+
+/// Smaller downloads pass without a word.
+const WORTH_SHOWING: u64 = 1 << 20;
+
+/// What is being shown, by its message.
+#[derive(Clone, Default)]
+pub struct Progress(Arc<Mutex<Option<(String, ProgressBar)>>>);
+
+impl Progress {
+    pub fn show(&self, event: Event<'_>) {
+        match event {
+            Event::Download { file, done, total } if total >= WORTH_SHOWING => {
+                let message = format!("downloading {file} ({})", HumanBytes(total));
+                let bar = self.begin(&message, "{msg} {wide_bar} {percent}% {bytes_per_sec}, {eta} left");
+                bar.set_length(total);
+                bar.set_position(done);
+            }
+            Event::Working(what) => {
+                self.begin(what, "{spinner} {msg}").enable_steady_tick(Duration::from_millis(100))
+            }
+            Event::Notice(text) => self.line(&format!("note: {text}")),
+            _ => {}
+        }
+    }
+
+    pub fn line(&self, text: &str) {
+        self.clear();
+        write_line(text);
+    }
+
+    pub fn clear(&self) {
+        if let Some((_, bar)) = self.0.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            bar.finish_and_clear();
+        }
+    }
+
+    /// The bar for `message`, which replaces any other.
+    fn begin(&self, message: &str, template: &str) -> ProgressBar {
+        let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((shown, bar)) = current.as_ref() {
+            if shown == message {
+                return bar.clone();
+            }
+            bar.finish_and_clear();
+        }
+        if !io::stderr().is_terminal() {
+            write_line(message);
+        }
+        let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::no_length().with_style(style).with_message(harmless(message).into_owned());
+        current.insert((message.into(), bar)).1.clone()
+    }
+}
+
+fn write_line(text: &str) {
+    // With stderr gone there is nowhere to report that it is gone.
+    let _ = writeln!(io::stderr(), "{}", harmless(text));
+}

@@ -1,0 +1,58 @@
+//! Results go to stdout, and everything else to stderr.
+
+use std::borrow::Cow;
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+
+use anekit::{Error, Result};
+
+use crate::progress::Progress;
+
+#[derive(Clone)]
+pub struct Terminal {
+    json: bool,
+    pub progress: Progress,
+}
+
+impl Terminal {
+    pub fn new(json: bool) -> Self {
+        Self { json, progress: Progress::default() }
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.json
+    }
+
+    /// A line on stderr.
+    pub fn note(&self, text: &str) {
+        self.progress.line(text);
+    }
+
+    /// The command's result, as JSON or as `text`.
+    pub fn result(&self, json: &serde_json::Value, text: &str) -> Result<()> {
+        self.print(&if self.json { format!("{json}\n") } else { text.into() }).map(drop)
+    }
+
+    /// Writes to stdout at once. Gives `false` if the reader has left, which is no error.
+    pub fn print(&self, text: &str) -> Result<bool> {
+        self.progress.clear();
+        let mut stdout = io::stdout().lock();
+        let text = if stdout.is_terminal() && !self.json { harmless(text) } else { text.into() };
+        match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+            Ok(()) => Ok(true),
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+            Err(error) => Err(Error::io("write", Path::new("the standard output"), &error)),
+        }
+    }
+}
+
+/// Text from a model or a file, with the control characters that would command a terminal spelt out.
+pub fn harmless(text: &str) -> Cow<'_, str> {
+    let commands = |letter: char| letter.is_control() && !matches!(letter, '\n' | '\t');
+    if !text.contains(commands) {
+        return text.into();
+    }
+    text.chars()
+        .map(|letter| if commands(letter) { letter.escape_default().collect() } else { String::from(letter) })
+        .collect()
+}

@@ -1,0 +1,149 @@
+//! A loaded language model: its tokenizer, its defaults and its decoder.
+
+use std::path::Path;
+
+use anekit_base::{Error, Result};
+use anekit_runtime::device::Devices;
+use anekit_runtime::folder::CompiledFolder;
+use anekit_runtime::{Session, Settings};
+use anekit_text::{GenerationDefaults, Tokenizer};
+use serde::Deserialize;
+
+use crate::checkpoint::Checkpoint;
+use crate::compile::{self, EMBEDDING_FILE, EMBEDDING_NAME};
+use crate::config::Config;
+use crate::decoder::{self, Decoder, Spec};
+use crate::llama::Llama;
+use crate::source;
+
+pub struct LanguageModel {
+    pub(crate) decoder: Decoder,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) defaults: GenerationDefaults,
+    pub(crate) context: usize,
+}
+
+/// How well a model predicts a text.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Score {
+    /// `exp` of the mean negative log-likelihood of every token but the first.
+    pub perplexity: f64,
+}
+
+impl LanguageModel {
+    /// `model` is a Hub id, a checkpoint folder or a compiled folder.
+    pub fn load(model: &Path, context: Option<usize>, settings: &Settings) -> Result<Self> {
+        let mut devices = settings.open_devices(None)?;
+        let folder = source::locate(model, &settings.reporter)?;
+        let compiled =
+            CompiledFolder::exists_at(&folder).then(|| CompiledFolder::open(&folder)).transpose()?;
+        // What is wrong with a model or a setting is said before the slow work of compiling.
+        let limit = match &compiled {
+            Some(compiled) => spec_of(compiled)?.context,
+            None => Config::read(&folder.join("config.json"))?.context,
+        };
+        let context = context.unwrap_or(limit);
+        if !(1..=limit).contains(&context) {
+            return Err(Error::invalid(
+                format!("a context of {context} tokens is not possible"),
+                format!("this model takes from 1 to {limit}"),
+            ));
+        }
+        let (tokenizer, mut defaults) = (Tokenizer::open(&folder)?, GenerationDefaults::open(&folder)?);
+        defaults.end_ids.extend(tokenizer.eos_id());
+
+        let decoder = match (compiled, devices.engine.chip()) {
+            (Some(compiled), _) => {
+                devices = settings.open_devices(Some(compiled.plan.chip))?;
+                compiled_decoder(&compiled, devices)?
+            }
+            (None, Some(chip)) => {
+                compiled_decoder(&compile::cached(model, &folder, chip, settings)?, devices)?
+            }
+            (None, None) => {
+                let model = Llama::open(&folder)?;
+                let spec = Spec::new(&model.config);
+                Decoder::new(
+                    Session::of_graphs(devices, decoder::functions(&model, &spec)?),
+                    spec,
+                    model.embedding()?,
+                )?
+            }
+        };
+        Ok(Self { decoder, tokenizer, defaults, context })
+    }
+
+    pub fn device(&self) -> String {
+        self.decoder.device()
+    }
+
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.decoder.spec().vocabulary
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// Shows `visit` the logits that follow each token.
+    pub fn score(&mut self, tokens: &[u32], visit: &mut dyn FnMut(&[f32])) -> Result<Score> {
+        if tokens.len() < 2 {
+            return Err(Error::invalid(
+                format!("the text has {} token(s), and scoring takes 2", tokens.len()),
+                "give a longer text",
+            ));
+        }
+        self.check(tokens, "text", "score only its start with --max-tokens")?;
+        self.decoder.reset()?;
+        let (mut next, mut surprise) = (tokens[1..].iter(), 0.0);
+        self.decoder.feed_scoring(tokens, &mut |logits| {
+            if let Some(&token) = next.next() {
+                let top = logits.iter().copied().fold(f32::MIN, f32::max);
+                let total: f64 = logits.iter().map(|logit| f64::from((logit - top).exp())).sum();
+                surprise += total.ln() - f64::from(logits[token as usize] - top);
+            }
+            visit(logits);
+        })?;
+        Ok(Score { perplexity: (surprise / (tokens.len() - 1) as f64).exp() })
+    }
+
+    /// Checks that tokens fit the context and the vocabulary. Nothing is ever cut silently.
+    pub(crate) fn check(&self, tokens: &[u32], what: &str, if_too_long: &str) -> Result<()> {
+        if tokens.len() > self.context {
+            return Err(Error::invalid(
+                format!("the {what} has {} tokens, and the context holds {}", tokens.len(), self.context),
+                if_too_long,
+            ));
+        }
+        match tokens.iter().find(|&&token| token as usize >= self.vocabulary()) {
+            Some(token) => Err(Error::invalid(
+                format!("the {what} holds the token {token}, and the model has only {}", self.vocabulary()),
+                "check that the tokenizer belongs to this model",
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+fn spec_of(compiled: &CompiledFolder) -> Result<Spec> {
+    let place = compiled.path.display();
+    let section = compiled.plan.decoder.as_ref();
+    let section = section
+        .ok_or_else(|| Error::invalid(format!("{place} is not a language model"), "use `anekit run`"))?;
+    Spec::deserialize(section).map_err(|error| {
+        Error::invalid(format!("the plan in {place} is malformed: {error}"), "compile the model again")
+    })
+}
+
+fn compiled_decoder(compiled: &CompiledFolder, devices: Devices) -> Result<Decoder> {
+    let spec = spec_of(compiled)?;
+    let table = Checkpoint::open_file(&compiled.path.join(EMBEDDING_FILE))
+        .and_then(|file| file.tensor(EMBEDDING_NAME, &[spec.vocabulary, spec.width]))
+        .map_err(|error| error.with_remedy("compile the model again"))?;
+    Decoder::new(Session::of_folder(devices, compiled)?, spec, table)
+}

@@ -1,0 +1,45 @@
+//! Finds a model's folder, and downloads it first if it is named by a Hub id.
+
+use std::path::{Path, PathBuf};
+
+use anekit_base::{Error, Reporter, Result, files};
+use anekit_hub::{HubConfig, Repository, is_model_id};
+use anekit_text::Tokenizer;
+
+use crate::checkpoint::{INDEX_FILE, Index, SINGLE_FILE};
+use crate::config::Config;
+
+pub fn locate(model: &Path, reporter: &Reporter) -> Result<PathBuf> {
+    if model.is_dir() {
+        return Ok(model.to_owned());
+    }
+    if model.exists() {
+        let remedy = "name a checkpoint's folder or a Hub id; for a MIL program use `anekit run`";
+        return Err(Error::invalid(format!("{} is a file, not a language model", model.display()), remedy));
+    }
+    match model.to_str().filter(|id| is_model_id(id)) {
+        Some(id) => download(id, reporter),
+        None => Err(Error::invalid(
+            format!("{} is neither a folder nor a Hub id", model.display()),
+            "check the path, or give an id as owner/name, such as HuggingFaceTB/SmolLM2-135M-Instruct",
+        )),
+    }
+}
+
+fn download(id: &str, reporter: &Reporter) -> Result<PathBuf> {
+    let repository = Repository::open(HubConfig::from_env(), id, reporter.clone())?;
+    // A model that cannot run is refused before its weights are fetched.
+    Config::read(&repository.get("config.json")?)?;
+    repository.get(Tokenizer::FILES[0])?;
+    for file in &Tokenizer::FILES[1..] {
+        repository.get_optional(file)?;
+    }
+    match repository.get_optional(INDEX_FILE)? {
+        Some(index) => files::read_json::<Index>(&index)?
+            .shards()
+            .iter()
+            .try_for_each(|shard| repository.get(shard).map(drop))?,
+        None => drop(repository.get(SINGLE_FILE)?),
+    }
+    Ok(repository.folder().to_owned())
+}
