@@ -150,9 +150,7 @@ pub fn reduce(pool: &mut Pool, arithmetic: Arithmetic, reduction: Reduction, x: 
 
 pub fn softmax(pool: &mut Pool, arithmetic: Arithmetic, x: View<'_>, out: &mut [f32]) {
     for_each_row!(pool, x, out, width(x), |l, row, out| {
-        for start in (0..row.len).step_by(l.count()) {
-            row.load(l, start, 0.0).store(&mut out[start..]);
-        }
+        row.copy_to(l, 0, out);
         softmax_in_place(l, arithmetic, out);
     });
 }

@@ -9,7 +9,7 @@ use crate::simd::{Ints, Lanes, MOST_LANES, Run, Vector};
 
 /// Columns that are read side by side.
 const ABREAST: usize = 4;
-/// How far ahead of the reads memory is asked for, in bytes.
+/// How far past the columns being read memory is asked for, in bytes.
 const LOOKAHEAD: usize = 4096;
 
 /// A packed row of the left matrix.
@@ -106,26 +106,36 @@ fn lane_sums<L: Lanes, const CHIP: bool>(
     for first in (0..part.columns).step_by(ABREAST) {
         // Past the last column the last is read again, and the result ignored.
         let column = |index: usize| (first + index).min(part.columns - 1);
-        let columns = [0, 1, 2, 3].map(
-            #[inline(always)]
-            |index| part.column(column(index)),
-        );
+        let columns =
+            [part.column(first), part.column(column(1)), part.column(column(2)), part.column(column(3))];
         let partials = stream::<L, CHIP>(l, x, columns, format, part.column_stride * format.size());
-        for (index, Partial { sum, bound }) in partials.into_iter().enumerate() {
-            sums[first + index] = if !CHIP {
-                sum.1
-            } else if bound.all(FAST_BOUND).at_least(bound).all() {
-                mac::fast_steps(sum).as_floats().1
-            } else {
-                let safe = bound.sum() < WIDE_BOUND;
+        let worst = partials[0]
+            .bound
+            .max_magnitude(partials[1].bound)
+            .max_magnitude(partials[2].bound)
+            .max_magnitude(partials[3].bound);
+        let sums = &mut sums[first..first + ABREAST];
+        for (sum, partial) in sums.iter_mut().zip(&partials) {
+            *sum = if CHIP { mac::fast_steps(partial.sum).as_floats() } else { partial.sum }.1;
+        }
+        if CHIP && !worst.all(FAST_BOUND).at_least(worst).all() {
+            let bounds = [
+                partials[0].bound.sum(),
+                partials[1].bound.sum(),
+                partials[2].bound.sum(),
+                partials[3].bound.sum(),
+            ];
+            for (index, sum) in sums.iter_mut().enumerate() {
+                let safe = bounds[index] < WIDE_BOUND;
                 doubtful |= u32::from(!safe) << column(index);
-                l.enter(
-                    #[inline(always)]
-                    || wide_steps(l, x, columns[index]),
-                )
-                .as_floats()
-                .1
-            };
+                *sum = l
+                    .enter(
+                        #[inline(always)]
+                        || wide_steps(l, x, columns[index]),
+                    )
+                    .as_floats()
+                    .1;
+            }
         }
     }
     doubtful
@@ -143,30 +153,44 @@ fn stream<L: Lanes, const CHIP: bool>(
     let mut partials = [Partial { sum: if CHIP { mac::fast_zero(l) } else { zero }, bound: zero }; ABREAST];
     let (depth, size) = (columns[0].len, format.size());
     let (per_line, lines) = (64 / size, depth * size / 64);
-    let ahead = LOOKAHEAD.div_ceil(ABREAST * column_bytes.max(1)) * ABREAST * column_bytes;
-    let weights = columns.map(
-        #[inline(always)]
-        |column| &column.elements.bytes.as_chunks::<64>().0[..lines],
-    );
+    // Memory is fastest when asked for in order, so that is how the columns further on are fetched.
+    let ahead = columns[0].elements.bytes.as_ptr().wrapping_add(ABREAST * column_bytes + LOOKAHEAD);
+    let mut weights: [&[[u8; 64]]; ABREAST] = [&[]; ABREAST];
+    for (weights, column) in weights.iter_mut().zip(columns) {
+        *weights = &column.elements.bytes.as_chunks().0[..lines];
+    }
     for line in 0..lines {
         let stretch = line * per_line..(line + 1) * per_line;
         let x = Row { values: &x.values[stretch.clone()], thresholds: &x.thresholds[stretch] };
-        for weights in weights {
-            l.prefetch(weights[line].as_ptr().wrapping_add(ahead));
+        for index in 0..ABREAST {
+            l.prefetch(ahead.wrapping_add((line * ABREAST + index) * 64));
         }
         for vector in 0..per_line / L::N {
             let factor = x.factor(l, vector * L::N);
-            for (partial, weights) in partials.iter_mut().zip(weights) {
-                partial.add::<CHIP>(factor, Vector::widen(l, format, &weights[line][vector * L::N * size..]));
+            for index in 0..ABREAST {
+                partials[index].add::<CHIP>(
+                    factor,
+                    Vector::widen(l, format, &weights[index][line][vector * L::N * size..]),
+                );
             }
         }
     }
-    for k in (lines * per_line..depth).step_by(L::N) {
-        for (partial, column) in partials.iter_mut().zip(columns) {
-            partial.add::<CHIP>(x.factor(l, k), column.load(l, k, 0.0));
-        }
+    if lines * per_line == depth {
+        return partials;
     }
-    partials
+    // A copy, so that the loop above keeps its sums in registers.
+    let mut finished = partials;
+    l.enter(
+        #[inline(always)]
+        || {
+            for k in (lines * per_line..depth).step_by(L::N) {
+                for (partial, column) in finished.iter_mut().zip(columns) {
+                    partial.add::<CHIP>(x.factor(l, k), column.load(l, k, 0.0));
+                }
+            }
+        },
+    );
+    finished
 }
 
 #[inline(always)]

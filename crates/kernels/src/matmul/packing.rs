@@ -68,22 +68,17 @@ impl Left {
             let run = left.row(row);
             for pass in 0..passes {
                 let (at, mut squares) = (place(row, pass), Vector::splat(l, 0.0));
-                for k in (0..DEPTH).step_by(L::N) {
-                    let x = if pass * DEPTH + k < run.len {
-                        run.load(l, pass * DEPTH + k, 0.0)
-                    } else {
-                        squares.all(0.0)
-                    };
-                    if CHIP {
-                        let factor = Factor::new(x);
-                        factor.nudged.store(&mut values[at][k..]);
-                        factor.threshold.store(&mut thresholds[at][k..]);
-                        squares = squares.add_product(x, x);
-                    } else {
-                        x.store(&mut values[at][k..]);
-                    }
-                }
+                run.copy_to(l, pass * DEPTH, &mut values[at]);
                 if CHIP {
+                    for (values, thresholds) in
+                        values[at].chunks_exact_mut(L::N).zip(thresholds[at].chunks_exact_mut(L::N))
+                    {
+                        let x = Vector::load(l, values);
+                        let factor = Factor::new(x);
+                        factor.nudged.store(values);
+                        factor.threshold.store(thresholds);
+                        squares = squares.add_product(x, x);
+                    }
                     norms[at] = squares.sum().sqrt();
                 }
             }
@@ -103,9 +98,7 @@ impl Panel {
             Format::Bf16 if whole => self.pack_columns(l, part, Format::Bf16),
             _ => {
                 for (k, out) in self.0.chunks_exact_mut(width).take(part.rows).enumerate() {
-                    for column in (0..width).step_by(L::N) {
-                        part.row(k).load(l, column, 0.0).store(&mut out[column..]);
-                    }
+                    part.row(k).copy_to(l, 0, out);
                 }
             }
         }

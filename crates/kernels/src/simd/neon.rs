@@ -60,7 +60,7 @@ impl Lanes for ArmNeonIsa {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults, and changes no register or memory.
         unsafe {
-            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
         }
     }
 }

@@ -224,6 +224,13 @@ impl<L: Lanes> Mask<L> {
     }
 }
 
+#[inline(always)]
+fn widen_all<L: Lanes>(l: L, format: Format, bytes: &[u8], out: &mut [f32]) {
+    for (bytes, out) in bytes.chunks_exact(L::N * format.size()).zip(out.chunks_exact_mut(L::N)) {
+        Vector::widen(l, format, bytes).store(out);
+    }
+}
+
 /// Evenly spaced elements, such as a row of a view.
 #[derive(Clone, Copy)]
 pub(crate) struct Run<'a> {
@@ -254,6 +261,25 @@ impl Run<'_> {
             (1, true) => Vector::widen(l, format, &bytes[2 * start..]),
             (0, true) => Vector::splat(l, self.elements.get(0)),
             _ => Vector::load(l, &self.collect(start..self.len.min(start + L::N), filler)),
+        }
+    }
+
+    /// Fills `out` from `start` on, with zeros past the end of the run.
+    #[inline(always)]
+    pub fn copy_to<L: Lanes>(self, l: L, start: usize, out: &mut [f32]) {
+        let Elements { format, bytes } = self.elements;
+        if self.stride != 1 || start + out.len() > self.len || !out.len().is_multiple_of(L::N) {
+            for (index, out) in out.chunks_mut(L::N).enumerate() {
+                let start = start + index * L::N;
+                if start < self.len { self.load(l, start, 0.0) } else { Vector::splat(l, 0.0) }.store(out);
+            }
+            return;
+        }
+        let bytes = &bytes[start * format.size()..][..out.len() * format.size()];
+        match format {
+            Format::F32 => widen_all(l, Format::F32, bytes, out),
+            Format::F16 => widen_all(l, Format::F16, bytes, out),
+            Format::Bf16 => widen_all(l, Format::Bf16, bytes, out),
         }
     }
 

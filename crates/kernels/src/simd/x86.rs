@@ -11,7 +11,7 @@ use super::{Lanes, MOST_LANES};
 #[inline(always)]
 fn prefetch(address: *const u8) {
     // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
 impl Lanes for Avx512Isa {
