@@ -44,7 +44,8 @@ fn main() -> ExitCode {
         Err(error) if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
             let text = error.render().to_string();
             let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-            return fail(&Terminal::new(true), &Error::invalid(cause, "see `anekit --help`"));
+            let tip = text.lines().find_map(|line| line.trim().strip_prefix("tip: "));
+            return fail(&Terminal::new(true), &Error::invalid(cause, tip.unwrap_or("see `anekit --help`")));
         }
         Err(error) => error.exit(),
     };

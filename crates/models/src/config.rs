@@ -3,28 +3,12 @@
 use std::path::Path;
 
 use anekit_base::{Error, Result, files};
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::rotary;
 
-/// Defaults are those of transformers' `LlamaConfig`.
-#[derive(Deserialize)]
-struct Written {
-    vocab_size: usize,
-    hidden_size: usize,
-    intermediate_size: usize,
-    num_hidden_layers: usize,
-    num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
-    max_position_embeddings: Option<usize>,
-    rms_norm_eps: Option<f32>,
-    hidden_act: Option<String>,
-    tie_word_embeddings: Option<bool>,
-    attention_bias: Option<bool>,
-    mlp_bias: Option<bool>,
-}
+const LARGEST_SIZE: usize = 1 << 24;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -71,56 +55,57 @@ impl Config {
                 "use the model's unquantized checkpoint",
             ));
         }
-        let malformed = |cause: String| Error::invalid(cause, "correct the file, or fetch a fresh copy");
-        let written = Written::deserialize(json).map_err(|error| malformed(error.to_string()))?;
-        if let Some(activation) = written.hidden_act.filter(|name| name != "silu" && name != "swish") {
+        let activation: Option<String> = field(json, "hidden_act")?;
+        if let Some(activation) = activation.filter(|name| name != "silu" && name != "swish") {
             return Err(Error::unsupported(
                 format!("hidden_act {activation:?} is not implemented"),
                 "use a model with silu",
             ));
         }
 
-        let heads = written.num_attention_heads;
-        let key_heads = written.num_key_value_heads.unwrap_or(heads);
-        let head_width = written.head_dim.unwrap_or(written.hidden_size / heads.max(1));
-        let context = written.max_position_embeddings.unwrap_or(2048);
-        for (name, size) in [
-            ("vocab_size", written.vocab_size),
-            ("hidden_size", written.hidden_size),
-            ("intermediate_size", written.intermediate_size),
-            ("num_hidden_layers", written.num_hidden_layers),
-            ("num_attention_heads", heads),
-            ("num_key_value_heads", key_heads),
-            ("head_dim", head_width),
-            ("max_position_embeddings", context),
-        ] {
-            if !(1..=1 << 24).contains(&size) {
-                return Err(malformed(format!("{name} is {size}, but must be from 1 to 16777216")));
-            }
-        }
+        let size = |name: &str, default: Option<usize>| match field(json, name)?.or(default) {
+            Some(size @ 1..=LARGEST_SIZE) => Ok(size),
+            Some(size) => Err(malformed(format!("{name} is {size}, but must be from 1 to {LARGEST_SIZE}"))),
+            None => Err(malformed(format!("{name} is missing"))),
+        };
+        let flag = |name: &str| field(json, name).map(|flag| flag == Some(true));
+        // Defaults are those of transformers' `LlamaConfig`.
+        let (width, heads) = (size("hidden_size", None)?, size("num_attention_heads", None)?);
+        let key_heads = size("num_key_value_heads", Some(heads))?;
+        let head_width = size("head_dim", Some(width / heads))?;
+        let context = size("max_position_embeddings", Some(2048))?;
         if !heads.is_multiple_of(key_heads) {
             return Err(malformed(format!(
                 "{heads} attention heads cannot share {key_heads} key heads evenly"
             )));
         }
-        let norm_epsilon = written.rms_norm_eps.unwrap_or(1e-6);
+        let norm_epsilon = field(json, "rms_norm_eps")?.unwrap_or(1e-6);
         if !(0.0..f32::INFINITY).contains(&norm_epsilon) {
             return Err(malformed(format!("rms_norm_eps is {norm_epsilon}, but must not be negative")));
         }
         Ok(Self {
-            vocabulary: written.vocab_size,
-            width: written.hidden_size,
-            feed_forward_width: written.intermediate_size,
-            layers: written.num_hidden_layers,
+            vocabulary: size("vocab_size", None)?,
+            width,
+            feed_forward_width: size("intermediate_size", None)?,
+            layers: size("num_hidden_layers", None)?,
             heads,
             key_heads,
             head_width,
             context,
             norm_epsilon,
-            ties_embeddings: written.tie_word_embeddings.unwrap_or(false),
-            attention_bias: written.attention_bias.unwrap_or(false),
-            feed_forward_bias: written.mlp_bias.unwrap_or(false),
+            ties_embeddings: flag("tie_word_embeddings")?,
+            attention_bias: flag("attention_bias")?,
+            feed_forward_bias: flag("mlp_bias")?,
             rotary_frequencies: rotary::frequencies(json, head_width, context)?,
         })
     }
+}
+
+/// `None` if it is absent or null.
+fn field<T: DeserializeOwned>(json: &Value, name: &str) -> Result<Option<T>> {
+    serde::Deserialize::deserialize(&json[name]).map_err(|error| malformed(format!("{name}: {error}")))
+}
+
+fn malformed(cause: String) -> Error {
+    Error::invalid(cause, "correct the file, or fetch a fresh copy")
 }

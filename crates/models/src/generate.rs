@@ -101,6 +101,11 @@ impl GenerateOptions {
         Self { ignore_eos, ..self }
     }
 
+    /// Fails if a setting is out of range. Generating checks this too, but only once a model is loaded.
+    pub fn validate(&self) -> Result<()> {
+        self.sampling(Sampling::GREEDY).map(drop)
+    }
+
     fn sampling(&self, defaults: Sampling) -> Result<Sampling> {
         // Asking for a top-k or top-p is asking to sample, even from a model that is greedy by default.
         let asks_to_sample = defaults.temperature == 0.0 && (self.top_k.is_some() || self.top_p.is_some());

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anekit_base::Result;
+use anekit_base::{Error, Result};
 use anekit_ir::{Builder, Constant, DType, Tensor, Value};
 
 use crate::checkpoint::Checkpoint;
@@ -19,7 +19,20 @@ pub struct Llama {
 
 impl Llama {
     pub fn open(folder: &Path) -> Result<Self> {
-        Ok(Self { config: Config::read(&folder.join("config.json"))?, weights: Checkpoint::open(folder)? })
+        let (config, weights) = (Config::read(&folder.join("config.json"))?, Checkpoint::open(folder)?);
+        // Running without these would give fluent nonsense.
+        let left_out = [
+            (true, format!("model.layers.{}.input_layernorm.weight", config.layers), "num_hidden_layers"),
+            (!config.attention_bias, "model.layers.0.self_attn.q_proj.bias".into(), "attention_bias"),
+            (!config.feed_forward_bias, "model.layers.0.mlp.gate_proj.bias".into(), "mlp_bias"),
+        ];
+        match left_out.iter().find(|(is_unused, name, _)| *is_unused && weights.has(name)) {
+            Some((_, name, setting)) => Err(Error::invalid(
+                format!("{}: the weights hold {name}, which {setting} leaves out", folder.display()),
+                "check that config.json belongs to these weights",
+            )),
+            None => Ok(Self { config, weights }),
+        }
     }
 
     pub fn embedding(&self) -> Result<Tensor> {

@@ -8,10 +8,12 @@ use anekit_ir::{Builder, Value};
 /// The angle per position for each pair of features, from a model's config.
 pub fn frequencies(config: &serde_json::Value, head_width: usize, context: usize) -> Result<Vec<f32>> {
     // transformers 4 writes `rope_scaling` beside `rope_theta`; 5 writes all in `rope_parameters`.
-    let section = ["rope_scaling", "rope_parameters"]
-        .map(|name| &config[name])
-        .into_iter()
-        .find(|found| found.is_object());
+    let section = match ["rope_scaling", "rope_parameters"].into_iter().find(|name| !config[name].is_null()) {
+        Some(name) if !config[name].is_object() => {
+            return Err(Error::invalid(format!("{name} must be an object or null"), "correct the file"));
+        }
+        name => name.map(|name| &config[name]),
+    };
     let field = |name: &str| {
         [section.map(|section| &section[name]), Some(&config[name])]
             .into_iter()
@@ -31,13 +33,14 @@ pub fn frequencies(config: &serde_json::Value, head_width: usize, context: usize
     }
     let base = number("rope_theta", Some(10000.0))?;
     let plain = (0..head_width / 2).map(|pair| base.powf(-2.0 * pair as f64 / head_width as f64));
-    let kind = section.and_then(|section| section["rope_type"].as_str().or(section["type"].as_str()));
-    let scaled: Vec<f64> = match kind.unwrap_or("default") {
-        "default" => plain.collect(),
-        "linear" => {
+    let kind = section.and_then(|section| section.get("rope_type").or(section.get("type")));
+    let scaled: Vec<f64> = match kind.filter(|kind| !kind.is_null()) {
+        None => plain.collect(),
+        Some(kind) if kind == "default" => plain.collect(),
+        Some(kind) if kind == "linear" => {
             number("factor", None).map(|factor| plain.map(|frequency| frequency / factor).collect())?
         }
-        "llama3" => {
+        Some(kind) if kind == "llama3" => {
             let (factor, low, high) = (
                 number("factor", None)?,
                 number("low_freq_factor", None)?,
@@ -52,10 +55,10 @@ pub fn frequencies(config: &serde_json::Value, head_width: usize, context: usize
             };
             plain.map(blend).collect()
         }
-        other => {
+        Some(other) => {
             let remedy = "use a model with default, linear or llama3 rotary scaling";
             return Err(Error::unsupported(
-                format!("the rotary scaling type {other:?} is not implemented"),
+                format!("the rotary scaling type {other} is not implemented"),
                 remedy,
             ));
         }

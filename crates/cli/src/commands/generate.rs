@@ -53,6 +53,8 @@ pub struct Generate {
 
 impl Generate {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
+        let options = self.generate_options();
+        options.validate()?;
         let text = match &self.prompt_file {
             Some(path) => files::read_text(path)?,
             None => self.prompt.clone().unwrap_or_default(),
@@ -66,7 +68,7 @@ impl Generate {
 
         let prompt = if self.raw { Prompt::raw(text) } else { Prompt::user(text) };
         let (mut printed, mut is_line_open) = (Ok(true), false);
-        let answer = model.stream(prompt, &self.generate_options(), |piece| {
+        let answer = model.stream(prompt, &options, |piece| {
             if !terminal.is_json() {
                 (printed, is_line_open) = (terminal.print(piece), !piece.ends_with('\n'));
             }

@@ -8,6 +8,8 @@ mod functions;
 mod kv_cache;
 mod runner;
 mod spec;
+#[cfg(test)]
+mod tests;
 
 pub use functions::{Stage, functions, links};
 pub use runner::{Costs, Decoder};

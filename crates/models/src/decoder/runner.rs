@@ -61,9 +61,15 @@ impl Decoder {
     pub fn new(session: Session, spec: Spec, embedding: Tensor) -> Result<Self> {
         let fits_buckets =
             |&bucket: &usize| bucket > 0 && bucket.is_multiple_of(spec.cache_shape(bucket, 0)[2]);
+        let has_all_stages = |&bucket: &usize| {
+            let exists = |phase: Phase, stage| session.function(&phase.stage_function(bucket, stage)).is_ok();
+            let count = |phase| (0..).take_while(|&stage| exists(phase, stage)).count();
+            Phase::BOTH.map(count) == [spec.stages.len(); 2]
+        };
         if spec.stages.is_empty()
             || !spec.buckets.iter().all(fits_buckets)
             || spec.buckets.last() < Some(&spec.context)
+            || !spec.buckets.iter().all(has_all_stages)
         {
             return Err(Error::invalid(
                 "the decoder section of plan.json is malformed",
@@ -223,6 +229,9 @@ impl Decoder {
         for row in 0..self.spec.tokens(phase) {
             let token = tokens[row.min(tokens.len() - 1)] as usize;
             self.embedding.read_f32(token * self.spec.width, embedded);
+            if !all_finite(embedded) {
+                return Err(not_finite(&format!("the embedding of token {token} is not finite")));
+            }
             pass.hidden.write_row(row, 0, embedded)?;
             for (port, function) in [(&pass.cos, f32::cos as fn(f32) -> f32), (&pass.sin, f32::sin)] {
                 rotary::fill_row(&self.spec.rotary_frequencies, self.len + row, function, table);
@@ -256,8 +265,15 @@ impl Decoder {
         head.call.run()?;
         for row in 0..rows {
             head.logits.read_row(row, &mut self.rows[2]);
-            if !self.rows[2].iter().fold(true, |all, logit| all & logit.is_finite()) {
-                return Err(not_finite());
+            if !all_finite(&self.rows[2]) {
+                return Err(not_finite("the model's logits are not finite"));
+            }
+            // A norm whose squares overflow fp32 gives zeros, as does one of a row of zeros.
+            if self.rows[2].iter().all(|&logit| logit == 0.0) {
+                self.last_hidden[phase as usize].read_row(row, &mut self.rows[0]);
+                if !self.rows[0].iter().map(|value| value * value).sum::<f32>().is_finite() {
+                    return Err(not_finite("the model's activations are too large for fp32"));
+                }
             }
             visit(&self.rows[2]);
         }
@@ -266,7 +282,12 @@ impl Decoder {
     }
 }
 
-fn not_finite() -> Error {
-    let remedy = "the checkpoint probably holds NaN or infinite weights; fetch or save it again";
-    Error::new(anekit_base::ErrorKind::Overflow, "the model's logits are not finite, even in fp32", remedy)
+/// Without an early exit, so that it is vectorised.
+fn all_finite(values: &[f32]) -> bool {
+    values.iter().fold(true, |all, value| all & value.is_finite())
+}
+
+fn not_finite(cause: &str) -> Error {
+    let remedy = "the checkpoint probably holds NaN, infinite or huge weights; fetch or save it again";
+    Error::new(anekit_base::ErrorKind::Overflow, cause, remedy)
 }

@@ -54,7 +54,10 @@ impl Key {
 
 pub(super) fn names_a_key(path: &Path) -> bool {
     let stem = path.file_stem().and_then(|stem| stem.to_str());
-    stem.is_some_and(|stem| stem.len() == NAME_DIGITS && stem.bytes().all(|digit| digit.is_ascii_hexdigit()))
+    path.extension().is_none_or(|ending| ending == "lock" || ending == "partial")
+        && stem.is_some_and(|stem| {
+            stem.len() == NAME_DIGITS && stem.bytes().all(|digit| digit.is_ascii_hexdigit())
+        })
 }
 
 pub(super) fn hash_file(path: &Path) -> Result<String> {

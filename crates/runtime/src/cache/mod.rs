@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anekit_base::{Error, Reporter, Result, files};
+use anekit_base::{Error, Event, Reporter, Result, files};
 
 pub use self::digest::Key;
 use self::manifest::Manifest;
@@ -122,7 +122,7 @@ impl Cache {
             return Ok(folder);
         }
         let _lock = self
-            .lock(&entry)
+            .lock(&entry, reporter)
             .map_err(|error| error.with_remedy("set ANEKIT_CACHE to a folder that you can write to"))?;
         match open() {
             Ok(folder) => return Ok(folder),
@@ -143,11 +143,19 @@ impl Cache {
     }
 
     /// The system releases the lock when its holder dies.
-    fn lock(&self, entry: &Path) -> Result<File> {
+    fn lock(&self, entry: &Path, reporter: &Reporter) -> Result<File> {
         files::create_folder(&self.root.join("compiled"))?;
         let path = entry.with_extension("lock");
         let file = File::options().append(true).create(true).open(&path);
-        file.and_then(|file| file.lock().map(|()| file)).map_err(|error| Error::io("write", &path, &error))
+        let acquire = |file: File| match file.try_lock() {
+            Ok(()) => Ok(file),
+            Err(fs::TryLockError::Error(error)) => Err(error),
+            Err(fs::TryLockError::WouldBlock) => {
+                reporter.send(Event::Working("waiting for another process that is compiling this model"));
+                file.lock().map(|()| file)
+            }
+        };
+        file.and_then(acquire).map_err(|error| Error::io("write", &path, &error))
     }
 }
 

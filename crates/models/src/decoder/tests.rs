@@ -1,0 +1,105 @@
+//! Cached decoding against transformers' full pass, on the checkpoints of tools/fixtures/llama.py.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anekit_formats::npy;
+use anekit_runtime::Settings;
+use anekit_runtime::cache::Cache;
+use tempfile::TempDir;
+
+use super::Decoder;
+use crate::LanguageModel;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[allow(unsafe_code)]
+// SAFETY: every request goes to the system's allocator unchanged, and counting does not allocate.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the ones that the system's allocator needs.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: `alloc` took this block from the system's allocator.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+/// On one thread, so that all its allocations are this thread's.
+fn load(name: &str, device: &str) -> (Decoder, TempDir) {
+    let folder = TempDir::new().unwrap();
+    for file in
+        [name, "tokenizer"].into_iter().flat_map(|name| fs::read_dir(fixture(name)).unwrap().flatten())
+    {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let (device, cache) = (device.parse().unwrap(), Cache::at(folder.path().join("cache")));
+    let settings = Settings { device, threads: Some(1), cache, ..Settings::default() };
+    (LanguageModel::load(folder.path(), None, &settings).unwrap().decoder, folder)
+}
+
+/// Feeds up to each row that the reference holds: gaps go as chunks, and neighbours one at a time.
+fn assert_decodes_as_transformers(name: &str, device: &str, tolerance: f32, most_tokens: usize) {
+    let reference: HashMap<_, _> =
+        npy::read_npz(&fixture(name).join("reference.npz")).unwrap().into_iter().collect();
+    let tokens: Vec<u32> = reference["tokens"].values().map(|token| token as u32).collect();
+    let ((mut decoder, _folder), logits, mut fed) = (load(name, device), reference["logits"].to_f32(), 0);
+    let ends = reference["rows"].values().map(|row| row as usize + 1).take_while(|&end| end <= most_tokens);
+    for (end, expected) in ends.zip(logits.chunks(decoder.spec().vocabulary)) {
+        let found = decoder.feed(&tokens[fed..end]).unwrap();
+        let worst = found.iter().zip(expected).fold(0.0, |worst, (a, b)| (a - b).abs().max(worst));
+        assert!(worst <= tolerance, "{name} on {device}, after {end} tokens: off by {worst}");
+        fed = end;
+    }
+    assert_eq!(fed, tokens.len().min(most_tokens));
+}
+
+#[test]
+fn cached_decoding_matches_transformers() {
+    for name in ["tied", "head-size", "llama3", "biases-fp16", "deep"] {
+        assert_decodes_as_transformers(name, "cpu", 1e-4, usize::MAX);
+        assert_decodes_as_transformers(name, "sim", 0.03, usize::MAX);
+    }
+}
+
+#[test]
+fn the_cache_survives_moving_to_larger_buckets() {
+    assert_decodes_as_transformers("long", "cpu", 1e-3, 1030);
+    assert_decodes_as_transformers("long", "sim", 0.03, 1030);
+}
+
+#[test]
+fn a_cache_in_segments_matches_transformers() {
+    assert_decodes_as_transformers("long", "cpu", 1e-3, usize::MAX);
+    assert_decodes_as_transformers("long", "sim:m1", 0.03, usize::MAX);
+}
+
+#[test]
+fn decoding_allocates_nothing() {
+    for device in ["cpu", "sim"] {
+        let (mut decoder, _folder) = load("deep", device);
+        let before_loading = ALLOCATIONS.get();
+        decoder.feed(&[3]).unwrap();
+        let loaded = ALLOCATIONS.get();
+        assert!(loaded > before_loading);
+        for token in 0..64 {
+            decoder.feed(&[token]).unwrap();
+        }
+        assert_eq!(ALLOCATIONS.get() - loaded, 0, "{device}");
+    }
+}
