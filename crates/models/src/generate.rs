@@ -38,6 +38,8 @@ impl Prompt {
 
     pub(crate) fn encode(self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
         match self.0 {
+            // A template would turn an empty file into a prompt that looks fine.
+            Content::User(content) if content.trim().is_empty() => Ok(Vec::new()),
             Content::User(content) if tokenizer.has_chat_template() => {
                 tokenizer.encode_chat(&[Message { role: "user".into(), content }])
             }

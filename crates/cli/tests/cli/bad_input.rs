@@ -44,6 +44,7 @@ fn bad_texts_and_paths_are_named() {
         ("generate model --prompt-file absent.txt", &["absent.txt"][..]),
         ("generate model --prompt-file latin1.txt", &["latin1.txt", "line 2", "UTF-8"]),
         ("generate model --raw --prompt-file empty.txt", &["empty"]),
+        ("generate model --prompt-file empty.txt", &["empty"]),
         ("generate ./absent --prompt w5", &["./absent"]),
         ("generate empty.txt --prompt w5", &["empty.txt", "folder"]),
         ("generate . --prompt w5", &["config.json"]),
