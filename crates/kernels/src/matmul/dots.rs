@@ -109,11 +109,11 @@ fn lane_sums<L: Lanes, const CHIP: bool>(
         let columns =
             [part.column(first), part.column(column(1)), part.column(column(2)), part.column(column(3))];
         let partials = stream::<L, CHIP>(l, x, columns, format, part.column_stride * format.size());
-        let worst = partials[0]
-            .bound
-            .max_magnitude(partials[1].bound)
-            .max_magnitude(partials[2].bound)
-            .max_magnitude(partials[3].bound);
+        let worst = partials.iter().fold(
+            Vector::splat(l, 0.0),
+            #[inline(always)]
+            |worst, partial| worst.max_magnitude(partial.bound),
+        );
         let sums = &mut sums[first..first + ABREAST];
         for (sum, partial) in sums.iter_mut().zip(&partials) {
             *sum = if CHIP { mac::fast_steps(partial.sum).as_floats() } else { partial.sum }.1;
