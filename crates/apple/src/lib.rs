@@ -1,0 +1,16 @@
+//! Apple's private Neural Engine frameworks, opened at run time.
+//!
+//! This crate holds the Objective-C and the `unsafe` of the `ane` device, and none of its policy. The API is
+//! the same on every platform; where there is no Neural Engine, [`Engine::get`] fails.
+#![allow(unsafe_code, clippy::len_without_is_empty)]
+
+mod types;
+mod unavailable;
+
+pub use types::{
+    Done, Failure, FailureKind, Files, Geometry, Identity, Route, StorageKind, Symbol, SymbolStatus, Timing,
+};
+pub use unavailable::{Engine, Event, HostAccess, Program, Request, Storage};
+
+/// Whether this build talks to the test stand-in instead of Apple's frameworks.
+pub const IS_STAND_IN: bool = cfg!(all(feature = "stand-in", target_os = "linux"));

@@ -1,0 +1,154 @@
+//! The plain data of the API.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// A way to reach the engine through Apple's frameworks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Route {
+    /// `_ANEClient` on a folder.
+    Client,
+    /// `_ANEInMemoryModel`.
+    InMemory,
+    /// The C functions of the Espresso framework.
+    E5rt,
+}
+
+impl Route {
+    /// In the order in which to try them.
+    pub const ALL: [Route; 3] = [Route::Client, Route::InMemory, Route::E5rt];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Route::Client => "client",
+            Route::InMemory => "in-memory",
+            Route::E5rt => "e5rt",
+        }
+    }
+
+    pub fn from_name(name: &str) -> Option<Route> {
+        Route::ALL.into_iter().find(|route| route.name() == name)
+    }
+
+    /// The memory that this route's requests take.
+    pub const fn storage_kind(self) -> StorageKind {
+        match self {
+            Route::Client | Route::InMemory => StorageKind::Surface,
+            Route::E5rt => StorageKind::E5rt,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StorageKind {
+    /// An IOSurface, laid out as a port's [`Geometry`] says.
+    Surface,
+    /// An e5rt buffer, densely packed.
+    E5rt,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum FailureKind {
+    /// A framework, class or selector is missing, or has other types than expected.
+    Unavailable,
+    /// Apple's compiler rejects the program, or its ports cannot be used.
+    Refused,
+    /// Too many programs are loaded.
+    NoResources,
+    Timeout,
+    /// Anything else: `NO` without an error, an exception, a status.
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub kind: FailureKind,
+    /// The call, Apple's domain, code, text and underlying error, and what they mean.
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, message: impl Into<String>) -> Failure {
+        Failure { kind, message: message.into() }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+/// Told how a queued evaluation ended.
+pub type Done = Box<dyn FnOnce(Result<(), Failure>) + Send>;
+
+/// The machine, with nothing that identifies its owner.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// Such as "Apple M4 Pro".
+    pub processor: String,
+    /// Such as "h16g".
+    pub architecture: Option<String>,
+    pub cores: Option<u32>,
+    pub has_engine: bool,
+    pub is_virtual: bool,
+    pub os_version: String,
+    pub os_build: String,
+}
+
+/// A private method or function, and whether this system has it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Symbol {
+    /// Such as `+[_ANEClient sharedConnection]` or `e5rt_execution_stream_create`.
+    pub name: String,
+    /// A route's name, or a feature such as "shared events".
+    pub purpose: &'static str,
+    pub status: SymbolStatus,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SymbolStatus {
+    Found,
+    Missing,
+    /// It has this type encoding, which is not the expected one.
+    Differs(String),
+}
+
+/// A program on disk.
+#[derive(Clone, Debug)]
+pub struct Files {
+    /// Holds `model.mil` and the weights. Named by content and never rewritten: Apple caches by path.
+    pub folder: PathBuf,
+    pub hash: String,
+    /// Paths below `folder`, as the MIL text has them after `@model_path/`.
+    pub weights: Vec<String>,
+    pub function: String,
+    /// Names, and sizes in bytes when densely packed.
+    pub inputs: Vec<(String, usize)>,
+    pub outputs: Vec<(String, usize)>,
+}
+
+/// How a loaded program lays out one port in a surface.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    /// Batches, depth, channels, height, width.
+    pub extents: [usize; 5],
+    /// In bytes, for the first four extents.
+    pub strides: [usize; 4],
+    pub element_bytes: usize,
+    /// The least size of a surface for this port.
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timing {
+    /// The deadline for compiling and loading.
+    pub compile: Duration,
+    /// The deadline for every other call.
+    pub evaluate: Duration,
+    /// How long Apple's compiler needs to recover after refusing a program.
+    pub after_refusal: Duration,
+}

@@ -1,0 +1,100 @@
+//! The API where there is no Neural Engine: no value of these types can exist.
+
+use std::convert::Infallible;
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use crate::{Done, Failure, FailureKind, Files, Geometry, Identity, Route, StorageKind, Symbol, Timing};
+
+fn unavailable() -> Failure {
+    Failure::new(FailureKind::Unavailable, "the Neural Engine needs macOS on Apple silicon")
+}
+
+/// Declares methods that can never be called.
+macro_rules! unreachable_methods {
+    ($owner:ident: $(fn $name:ident($($argument:ty),*) -> $result:ty;)*) => {
+        impl $owner {
+            $(pub fn $name(&self, $(_: $argument),*) -> $result {
+                match self.0 {}
+            })*
+        }
+    };
+}
+
+pub struct Engine(Infallible);
+pub struct Program(Infallible);
+pub struct Request(Infallible);
+#[derive(Clone)]
+pub struct Storage(Infallible);
+pub struct HostAccess(Infallible);
+#[derive(Clone)]
+pub struct Event(Infallible);
+
+impl Engine {
+    pub fn get() -> Result<&'static Engine, Failure> {
+        Err(unavailable())
+    }
+}
+
+unreachable_methods! { Engine:
+    fn identity() -> &Identity;
+    fn timing() -> Timing;
+    fn survey() -> Vec<Symbol>;
+    fn check(Route) -> Result<(), Failure>;
+    fn storage(StorageKind, usize) -> Result<Storage, Failure>;
+    fn load(Route, &Files) -> Result<Program, Failure>;
+}
+
+unreachable_methods! { Program:
+    fn geometry(bool, usize) -> Option<&Geometry>;
+    fn was_cached() -> bool;
+    fn request(&[Storage], &[Storage]) -> Result<Request, Failure>;
+}
+
+unreachable_methods! { Request:
+    fn evaluate() -> Result<(), Failure>;
+    fn can_enqueue(bool) -> bool;
+    fn enqueue(Option<(Event, u64)>, Option<(Event, u64)>, Done) -> ();
+}
+
+unreachable_methods! { Storage:
+    fn kind() -> StorageKind;
+    fn len() -> usize;
+    fn is_shared() -> bool;
+    fn same_as(&Storage) -> bool;
+    fn host() -> HostAccess;
+}
+
+impl Storage {
+    /// # Safety
+    /// `device` must be an `MTLDevice`.
+    pub unsafe fn metal_buffer(&self, _device: NonNull<c_void>) -> Result<NonNull<c_void>, Failure> {
+        match self.0 {}
+    }
+}
+
+unreachable_methods! { HostAccess:
+    fn bytes() -> &[u8];
+    fn storage() -> &Storage;
+}
+
+impl HostAccess {
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match self.0 {}
+    }
+}
+
+impl Event {
+    /// # Safety
+    /// `event` must be an `MTLSharedEvent` or an `IOSurfaceSharedEvent`.
+    pub unsafe fn from_raw(_event: NonNull<c_void>) -> Result<Event, Failure> {
+        Err(unavailable())
+    }
+}
+
+unreachable_methods! { Event:
+    fn value() -> Result<u64, Failure>;
+    fn signal(u64) -> Result<(), Failure>;
+    fn wait(u64, Duration) -> Result<bool, Failure>;
+}
