@@ -68,8 +68,8 @@ impl Model {
     }
 
     /// Runs the model. One that was loaded from a `.mil` file is compiled by its first run, scaled for
-    /// those inputs, and scaled again if later ones overflow. A compiled folder fails instead, and
-    /// names the op.
+    /// those inputs, and scaled again if later ones overflow or are far smaller. A compiled folder keeps
+    /// its scales: an overflow fails and names the op, and much smaller inputs lose precision.
     pub fn run(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Outputs> {
         let (results, elapsed) = self.0.run(&unwrapped(inputs))?;
         let named =

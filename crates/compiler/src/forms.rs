@@ -67,9 +67,12 @@ pub fn form_of(node: &Node) -> String {
     format!("{}({})", node.op, names.join(", "))
 }
 
+/// Every form that the compiler may emit.
+pub fn attested_forms() -> impl Iterator<Item = (&'static str, Routes)> {
+    let both = ON_BOTH.into_iter().map(|form| (form, Routes::Both));
+    both.chain(ON_E5RT.into_iter().map(|form| (form, Routes::E5rt)))
+}
+
 pub fn attested_routes(form: &str) -> Option<Routes> {
-    match form {
-        _ if ON_BOTH.contains(&form) => Some(Routes::Both),
-        _ => ON_E5RT.contains(&form).then_some(Routes::E5rt),
-    }
+    attested_forms().find(|&(known, _)| known == form).map(|(_, routes)| routes)
 }

@@ -14,7 +14,7 @@ use anekit_base::Result;
 use anekit_ir::{DType, Graph, verify};
 
 pub use chip::Chip;
-pub use forms::{Routes, attested_routes, form_of};
+pub use forms::{Routes, attested_forms, attested_routes, form_of};
 pub use plan::{Function, Placement, PortSpec, Step};
 pub use rules::{Effect, Finding, Rule, findings};
 pub use scaling::{Key as RangeKey, Ranges};
@@ -57,7 +57,7 @@ pub struct Module {
 /// Plans each function for `chip`. Without `ranges` nothing is scaled.
 pub fn lower(module: &Module, chip: Chip, ranges: Option<&Ranges>) -> Result<Vec<Function<Graph>>> {
     let mut weights = scaling::WeightStatistics::default();
-    let scales = scaling::solve(module, ranges, &mut weights);
+    let scales = scaling::solve(module, chip, ranges, &mut weights);
     let lower_one = |(name, source): &(String, Canonical)| {
         let scaled = scaling::apply(source, &scales, &mut weights)?;
         let graph = checked("scale", scaled.graph)?;

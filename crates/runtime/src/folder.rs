@@ -64,7 +64,9 @@ impl CompiledFolder {
         for spec in plan.functions.iter().flat_map(|function| function.inputs.iter().chain(&function.outputs))
         {
             let is_plain = |dtype: DType| dtype != DType::String && dtype.bits() >= 8;
+            let are_floats = spec.dtype.is_float() && spec.stored.is_float();
             if spec.stored_type().validate().is_err()
+                || !(are_floats || spec.dtype == spec.stored && spec.exponent == 0)
                 || !is_plain(spec.dtype)
                 || !is_plain(spec.stored)
                 || !(-120..=120).contains(&spec.exponent)
@@ -135,9 +137,6 @@ impl Artifacts {
 
     /// Fills an empty folder.
     pub fn write(&self, root: &Path) -> Result<()> {
-        let weight_file = |index: usize| {
-            if index == 0 { mil::WEIGHT_FILE.into() } else { format!("weights/weight{index}.bin") }
-        };
         files::create_folder(&root.join("weights"))?;
         for (index, weights) in self.weights.iter().enumerate() {
             files::write_atomically(&root.join(weight_file(index)), |file| weights.write_to(file))?;
@@ -150,6 +149,10 @@ impl Artifacts {
         }
         files::write_json(&root.join(PLAN_FILE), &self.plan)
     }
+}
+
+fn weight_file(index: usize) -> String {
+    if index == 0 { mil::WEIGHT_FILE.into() } else { format!("weights/weight{index}.bin") }
 }
 
 /// The file that holds this program's large weights already, or else one with room for them.
@@ -180,8 +183,33 @@ fn link(root: &Path, shared: &str, path: &Path) -> Result<()> {
         .map_err(|error| Error::io("write", path, &error))
 }
 
+/// A file at or below `root/within` that is not ours. Links are not followed.
+fn foreign_file(root: &Path, within: &Path, is_ours: &impl Fn(&Path) -> bool) -> Option<PathBuf> {
+    let path = root.join(within);
+    match fs::read_dir(&path) {
+        Ok(entries) if !path.is_symlink() => {
+            entries.flatten().find_map(|entry| foreign_file(root, &within.join(entry.file_name()), is_ours))
+        }
+        _ => (!is_ours(within)).then(|| within.to_owned()),
+    }
+}
+
+/// The programs and weight files that a plan accounts for. It may be damaged or of another version.
+fn files_of(plan: &serde_json::Value) -> Vec<PathBuf> {
+    fn items<'a>(parent: &'a serde_json::Value, key: &str) -> impl Iterator<Item = &'a serde_json::Value> {
+        parent[key].as_array().into_iter().flatten()
+    }
+    let steps = items(plan, "functions").flat_map(|function| items(function, "steps"));
+    let folders = steps.filter_map(|step| step["program"].as_str()).map(Path::new);
+    // There is at most one weight file for each program.
+    let own = |(index, folder): (usize, &Path)| {
+        [folder.join("model.mil"), folder.join(mil::WEIGHT_FILE), weight_file(index).into()]
+    };
+    folders.enumerate().flat_map(own).collect()
+}
+
 /// Lets `fill` make a compiled folder beside `out`, and then moves it there. An earlier compiled
-/// folder is replaced, unless it holds files that the new one lacks, which may be the user's.
+/// folder is replaced, unless it holds files that neither it nor the new one accounts for: the user's.
 pub fn publish(out: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<CompiledFolder> {
     let refuse = |why: &str| {
         Error::invalid(format!("{} {why}", out.display()), "name a new folder, or delete this one first")
@@ -192,29 +220,31 @@ pub fn publish(out: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Com
             "name a folder without that ending",
         ));
     }
-    let old: Vec<_> = match fs::read_dir(out) {
-        Ok(entries) => entries.flatten().map(|entry| entry.file_name()).collect(),
+    let is_used = match fs::read_dir(out) {
+        Ok(mut entries) => entries.next().is_some(),
+        Err(error) if out.is_dir() => return Err(Error::io("read", out, &error)),
         Err(_) if out.exists() => return Err(refuse("is a file")),
-        Err(_) => Vec::new(),
+        Err(_) => false,
     };
-    if !old.is_empty()
-        && !files::read_json::<serde_json::Value>(&out.join(PLAN_FILE))
-            .is_ok_and(|plan| plan["format"] == FORMAT)
-    {
+    let old_plan: serde_json::Value = files::read_json(&out.join(PLAN_FILE)).unwrap_or_default();
+    if is_used && old_plan["format"] != FORMAT {
         return Err(refuse("is not empty, and is not a compiled model"));
     }
     let target = if out.exists() { fs::canonicalize(out) } else { std::path::absolute(out) };
     let target = target.map_err(|error| Error::io("write", out, &error))?;
     let (staging, retired) = (files::staging_path(&target), files::staging_path(&target));
     let outcome = files::create_folder(&staging).and_then(|()| fill(&staging)).and_then(|()| {
-        let is_ours = |name: &std::ffi::OsStr| {
-            name == "host" || name == "programs" || name == ".DS_Store" || staging.join(name).exists()
+        let old_files = files_of(&old_plan);
+        let is_ours = |file: &Path| {
+            old_files.iter().any(|old| old == file)
+                || file.ends_with(".DS_Store")
+                || staging.join(file).is_file()
         };
-        if let Some(name) = old.iter().find(|name| !is_ours(name)) {
+        if is_used && let Some(name) = foreign_file(&target, Path::new(""), &is_ours) {
             return Err(refuse(&format!("also holds {}, which replacing it would lose", name.display())));
         }
         let swap = || {
-            if !old.is_empty() {
+            if is_used {
                 fs::rename(&target, &retired)?;
             }
             fs::rename(&staging, &target).inspect_err(|_| _ = fs::rename(&retired, &target))

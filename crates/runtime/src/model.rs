@@ -13,6 +13,10 @@ use crate::folder::{Artifacts, CompiledFolder, publish};
 use crate::{Calibration, Call, Session, Settings};
 
 const MAIN: &str = "main";
+/// An input this many times smaller than the one that a model was scaled for would lose precision.
+const MOST_SHRINKAGE: f32 = 16.0;
+/// From here down a number is taken for a mask's stand-in for minus infinity.
+const MASKED: f32 = -1e9;
 
 pub struct Model {
     devices: Devices,
@@ -24,12 +28,14 @@ pub struct Model {
     takes_nan: bool,
 }
 
-/// What it takes to compile a source graph again for wider ranges.
+/// What it takes to compile a source graph again for other ranges.
 struct Lowering {
     path: PathBuf,
     module: Module,
     chip: Chip,
     calibration: Calibration,
+    /// The largest magnitude in each input that it was last scaled for.
+    sizes: Vec<f32>,
     settings: Settings,
 }
 
@@ -61,6 +67,7 @@ impl Model {
             module: module_of(&graph)?,
             chip,
             calibration,
+            sizes: Vec::new(),
             settings: settings.clone(),
         };
         let (inputs, outputs) =
@@ -94,9 +101,16 @@ impl Model {
     }
 
     /// The outputs in order, and the time on the device. A model that was loaded from its source is
-    /// scaled for its first inputs, and again for any that overflow.
+    /// scaled for its first inputs, and again for any that overflow or are far smaller.
     pub fn run(&mut self, given: &[(String, Tensor)]) -> Result<(Vec<Tensor>, Duration)> {
         let inputs = conform(&self.inputs, given, self.takes_nan)?;
+        if let Some(lowering) = &mut self.lowering
+            && let Some(position) = lowering.shrunken(&inputs)
+        {
+            let name = &self.inputs[position].name;
+            lowering.settings.reporter.notice(&format!("scaling the model again for the size of `{name}`"));
+            (lowering.calibration, self.call) = (Calibration::on(&self.devices.host), None);
+        }
         match (self.call.as_ref().map(|call| evaluate(call, &inputs)), &self.lowering) {
             (Some(Err(error)), Some(lowering)) if error.kind() == ErrorKind::Overflow => {
                 lowering.settings.reporter.notice(&format!("scaling the model again: {}", error.cause()));
@@ -104,7 +118,7 @@ impl Model {
             (Some(outcome), _) => return outcome,
             (None, _) => {}
         }
-        let lowering = self.lowering.as_ref().expect("a model without programs has its source");
+        let lowering = self.lowering.as_mut().expect("a model without programs has its source");
         self.call = None;
         let call = self.call.insert(lowering.compile_for(&inputs, &self.devices)?);
         evaluate(call, &inputs).map_err(|error| match error.kind() {
@@ -117,8 +131,18 @@ impl Model {
 }
 
 impl Lowering {
-    fn compile_for(&self, inputs: &[Tensor], devices: &Devices) -> Result<Call> {
-        let Self { path, module, chip, calibration, settings } = self;
+    /// An input that is far smaller than before, or that has been seen only as zeros. Unlike an
+    /// overflow, the precision that it would lose does not show in the outputs.
+    fn shrunken(&self, inputs: &[Tensor]) -> Option<usize> {
+        self.sizes.iter().zip(inputs).position(|(&before, input)| {
+            let now = size(input);
+            now > 0.0 && (before == 0.0 || now * MOST_SHRINKAGE < before)
+        })
+    }
+
+    fn compile_for(&mut self, inputs: &[Tensor], devices: &Devices) -> Result<Call> {
+        let Self { path, module, chip, calibration, sizes, settings } = self;
+        *sizes = inputs.iter().map(size).collect();
         settings.reporter.send(Event::Working(&format!("compiling for {chip}")));
         let ranges = calibrate(calibration, module, inputs)?;
         let artifacts = Artifacts::new(*chip, &lower(module, *chip, Some(&ranges))?, None)?;
@@ -130,6 +154,13 @@ impl Lowering {
             .get_or_build(&key, &description, &settings.reporter, |root| artifacts.write(root))?;
         Session::of_folder(devices.clone(), &folder)?.load(MAIN, &[])
     }
+}
+
+/// The largest magnitude among floats that are neither infinite nor masks.
+fn size(tensor: &Tensor) -> f32 {
+    let values = if tensor.dtype().is_float() { tensor.to_f32() } else { Vec::new() };
+    let plain = values.into_iter().filter(|&value| value > MASKED && value.is_finite());
+    plain.fold(0.0, |size, value| value.abs().max(size))
 }
 
 /// Compiles a MIL file into the folder `out`, scaled for the samples if there are any.
@@ -227,11 +258,12 @@ fn conform(ports: &[PortSpec], given: &[(String, Tensor)], takes_nan: bool) -> R
         }
         let converted = tensor.cast(port.dtype);
         // Floats may be rounded, but no value may become another: infinite, truncated or clamped.
+        // Only masks become the infinity that they stand for.
         let is_lost = |&(before, after): &(f64, f64)| match port.dtype.is_float() {
             true => {
                 before.is_finite()
                     && after.is_infinite()
-                    && !(port.dtype == DType::Fp16 && before <= f64::from(f32::MIN))
+                    && !(port.dtype == DType::Fp16 && before <= f64::from(MASKED))
             }
             false => before != after,
         };

@@ -63,9 +63,10 @@ pub fn partition(
     }
     for node in graph.nodes() {
         for &result in node.results.iter().filter(|result| crosses[result.index()]) {
-            crossings
-                .entry(result)
-                .or_insert_with(|| Crossing { name: names.fresh(&node.label), dtype: stored(result, false) });
+            crossings.entry(result).or_insert_with(|| Crossing {
+                name: names.fresh(&format!("{}_out", node.label)),
+                dtype: stored(result, false),
+            });
         }
     }
 

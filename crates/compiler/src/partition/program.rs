@@ -1,4 +1,5 @@
 //! Builds one step's program. An engine program is all fp16, has ports of rank 4, and reports a peak.
+//! The ops added here take their port's name, which leaves each layer's name to its own op.
 
 use std::collections::{HashMap, HashSet};
 
@@ -26,19 +27,20 @@ pub fn build(
     let float = if on_engine { DType::Fp16 } else { DType::Fp32 };
     let (mut rewriter, mut peak) = (Rewriter::bare(graph), None);
     for node in &stage.nodes {
-        rewriter.new.label(node.label.clone());
         let inputs: Vec<Value> = node
             .inputs()
             .map(|input| enter(&mut rewriter, input, crossings, float))
             .collect::<Result<_>>()?;
-        let results = rewriter.new.apply(node.op, retyped_operands(node, &inputs, float))?;
+        let operands = retyped_operands(node, &inputs, float);
+        let results = rewriter.new.label(node.label.clone()).apply(node.op, operands)?;
         for (&old, new) in node.results.iter().zip(results) {
             rewriter.set(old, new);
             let (builder, crossing) = (&mut rewriter.new, crossings.get(&old));
             if on_engine && (crossing.is_some() || watched.contains(&old)) {
-                peak = Some(raise_peak(builder, peak, new)?);
+                peak = Some(raise_peak(builder.label(peak_name), peak, new)?);
             }
             if let Some(crossing) = crossing {
+                builder.label(crossing.name.as_str());
                 let value = if on_engine && only_reshapes_an_input(builder, new) {
                     copied(builder, new)?
                 } else {
@@ -74,6 +76,7 @@ fn enter(
             Some(constant) => builder.add_constant(constant.with_dtype(dtype)),
             None => {
                 let crossing = &crossings[&old];
+                builder.label(crossing.name.as_str());
                 let input =
                     builder.input(&crossing.name, Type::new(crossing.dtype, &port_shape(&ty.shape)))?;
                 converted(builder, input, dtype).and_then(|input| builder.reshaped(input, &ty.shape))?

@@ -4,7 +4,8 @@
 //! x * rsqrt(mean(x * x) + epsilon)   ->   rms_norm(x, epsilon)
 //! ```
 //!
-//! The square may also be `square` or `pow`, the mean a scaled sum, and the root a `pow` or a division.
+//! The square may also be `square` or `pow`, the mean a scaled sum, and the root a `pow` or a `sqrt`
+//! that is divided by or inverted.
 
 use anekit_base::Result;
 use anekit_ir::{Call, Graph, Op, Shape, Value, rewrite};
@@ -14,6 +15,9 @@ use super::{one, signed};
 pub fn fuse_norms(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |rewriter, node| {
         let Some((x, axes, epsilon)) = norm(graph.call(node)) else { return Ok(None) };
+        if graph.shape(x) != graph.shape(node.result()) {
+            return Ok(None);
+        }
         let x = rewriter.get(x);
         Ok(one(rewriter.new.rms_norm(x, &signed(&axes), None, epsilon as f32)?))
     })
@@ -28,6 +32,7 @@ fn norm(call: Call<'_>) -> Option<(Value, Shape, f64)> {
         _ => return None,
     };
     candidates.into_iter().find_map(|(x, root, power)| {
+        let (root, power) = inverted(graph, root).map_or((root, power), |root| (root, -power));
         let root = made_by(graph, root)?;
         let (radicand, epsilon) = match root.op {
             Op::Rsqrt if power < 0.0 => (root.value("x"), root.real("epsilon")),
@@ -47,9 +52,22 @@ fn norm(call: Call<'_>) -> Option<(Value, Shape, f64)> {
     })
 }
 
+/// What `value` is the reciprocal of.
+fn inverted(graph: &Graph, value: Value) -> Option<Value> {
+    let call = made_by(graph, value)?;
+    match call.op {
+        Op::Inverse if call.real("epsilon") == 0.0 => Some(call.value("x")),
+        Op::RealDiv if call.constant("x")?.as_scalar()? == 1.0 => Some(call.value("y")),
+        _ => None,
+    }
+}
+
 /// The axes over which `mean` is the mean of the squares of `x`.
 fn mean_square_axes(graph: &Graph, mean: Value, x: Value) -> Option<Shape> {
-    let (total, factor) = with_scalar(graph, mean, Op::Mul).unwrap_or((mean, 1.0));
+    let (total, factor) = match made_by(graph, mean)? {
+        call if call.op == Op::RealDiv => (call.value("x"), call.constant("y")?.as_scalar()?.recip()),
+        _ => with_scalar(graph, mean, Op::Mul).unwrap_or((mean, 1.0)),
+    };
     let reduction = made_by(graph, total)?;
     let of_squares = match reduction.op {
         Op::ReduceSumSquare => reduction.value("x") == x,

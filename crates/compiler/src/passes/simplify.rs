@@ -15,7 +15,7 @@ use anekit_base::Result;
 use anekit_ir::ops::{Convolution, Product};
 use anekit_ir::{Call, DType, Graph, Node, Op, Operand, Rewriter, Semantics, Shape, Value, Window, rewrite};
 
-use super::masks::{additive_mask, finite_mask};
+use super::masks::{Fills, additive_mask, finite_mask};
 use super::{one, signed};
 
 pub fn simplify(graph: &Graph) -> Result<Graph> {
@@ -23,6 +23,7 @@ pub fn simplify(graph: &Graph) -> Result<Graph> {
     let softmaxes = graph.nodes().iter().filter(|node| node.op == Op::Softmax);
     let scores: HashSet<Value> =
         softmaxes.flat_map(Node::inputs).filter(|scores| uses[scores.index()] == 1).collect();
+    let mut fills = Fills::default();
     rewrite(graph, |rewriter, node| {
         let (call, shape) = (graph.call(node), graph.shape(node.result()));
         let result = match (node.op, node.op.schema().semantics) {
@@ -45,12 +46,19 @@ pub fn simplify(graph: &Graph) -> Result<Graph> {
                 let x = rewriter.get(call.value("x"));
                 rewriter.new.mul(x, x)?
             }
-            (Op::Add, _) if scores.contains(&node.result()) => masked_scores(rewriter, call, shape)?,
+            (Op::Add, _) if scores.contains(&node.result()) => {
+                masked_scores(rewriter, call, shape, &mut fills)?
+            }
+            (Op::Softmax, _) if graph.producer(call.value("x")).is_some_and(|node| node.op == Op::Select) => {
+                let scores = rewriter.get(call.value("x"));
+                let scores = fills.raised(&mut rewriter.new, scores)?;
+                rewriter.new.softmax(scores, call.int("axis"))?
+            }
             (Op::Stack, _) => stack(rewriter, call, shape)?,
             (Op::Matmul | Op::Linear, _) => matmul(rewriter, call, shape)?,
             (Op::Conv, _) => conv(rewriter, call, shape)?,
             (Op::LayerNorm, _) => layer_norm(rewriter, call)?,
-            (Op::ScaledDotProductAttention, _) => attention(rewriter, call, shape)?,
+            (Op::ScaledDotProductAttention, _) => attention(rewriter, call, shape, &mut fills)?,
             _ => return Ok(None),
         };
         Ok(one(result))
@@ -71,9 +79,15 @@ fn slices(rewriter: &mut Rewriter<'_>, call: Call<'_>, windows: &[Window]) -> Re
 }
 
 /// An operand is taken for a mask unless it is computed and has the full shape, as scores are.
-fn masked_scores(rewriter: &mut Rewriter<'_>, call: Call<'_>, shape: &[usize]) -> Result<Value> {
+fn masked_scores(
+    rewriter: &mut Rewriter<'_>,
+    call: Call<'_>,
+    shape: &[usize],
+    fills: &mut Fills,
+) -> Result<Value> {
     let mut term = |name: &str| {
         let (old, new) = (call.value(name), rewriter.get(call.value(name)));
+        let new = fills.raised(&mut rewriter.new, new)?;
         let is_scores = rewriter.new.producer(new).is_some() && call.graph.shape(old) == shape;
         if is_scores || !call.ty(name).dtype.is_float() {
             Ok(new)
@@ -163,7 +177,12 @@ fn layer_norm(rewriter: &mut Rewriter<'_>, call: Call<'_>) -> Result<Value> {
     rewriter.new.reshaped(result, shape)
 }
 
-fn attention(rewriter: &mut Rewriter<'_>, call: Call<'_>, shape: &[usize]) -> Result<Value> {
+fn attention(
+    rewriter: &mut Rewriter<'_>,
+    call: Call<'_>,
+    shape: &[usize],
+    fills: &mut Fills,
+) -> Result<Value> {
     let batch = &shape[..shape.len() - 3];
     let mut rank_4 = |old: Value| {
         let (mut value, own) = (rewriter.get(old), call.graph.shape(old));
@@ -172,6 +191,8 @@ fn attention(rewriter: &mut Rewriter<'_>, call: Call<'_>, shape: &[usize]) -> Re
         let mut count = own_batch.iter().product();
         if call.graph.ty(old).dtype == DType::Bool {
             value = additive_mask(&mut rewriter.new, value)?;
+        } else if call.optional("attn_mask") == Some(old) {
+            value = fills.raised(&mut rewriter.new, value)?;
         }
         // A mask that broadcasts over only some batch axes has to be repeated before they merge.
         if count > 1 && own_batch != batch {

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use anekit_base::Result;
-use anekit_ir::{DType, Graph, Node, Port, Rewriter, Value};
+use anekit_ir::{DType, Graph, Node, Op, Port, Rewriter, Value};
 
 use super::ranges::{Key, Ranges};
 use super::roles::{Role, accumulated_terms, role};
@@ -53,7 +53,8 @@ pub fn apply(source: &Canonical, scales: &Scales, weights: &mut WeightStatistics
         .zip(&inputs)
         .for_each(|(port, spec)| scaler.exponents[port.value.index()] = spec.exponent);
     for node in graph.nodes() {
-        scaler.rewriter.new.label(node.label.clone());
+        // The multiplications that come before an op must not take its name.
+        scaler.rewriter.new.label(format!("{}_scale", node.label));
         let exponent = scaler.node(node, weights)?;
         node.results.iter().for_each(|result| scaler.exponents[result.index()] = exponent);
     }
@@ -73,13 +74,23 @@ impl Scaler<'_> {
         self.solved(value).map_or(0, |(exponent, _)| exponent)
     }
 
+    /// Its class's exponent, unless that would make this value subnormal.
+    fn usable(&self, value: Value) -> i32 {
+        match self.solved(value) {
+            Some((class, window)) if class < window.floor => class.max(window.best()),
+            _ => self.class(value),
+        }
+    }
+
     /// The user's ports hold true values, so that a program can stand in for its source. Only where
     /// those would not fit fp16 does the host scale them.
     fn port_spec(&self, port: &Port, dtype: DType) -> PortSpec {
         let exponent = match self.solved(port.value) {
             Some((class, _)) if self.scales.linked.contains(&port.name) => class,
-            Some((class, _)) if dtype.is_float() && dtype != DType::Fp16 => class.min(0),
-            _ => 0,
+            _ if !dtype.is_float() || dtype == DType::Fp16 => 0,
+            Some((class, window)) if window.floor > 0 => class.max(window.best()),
+            Some((class, _)) => class.min(0),
+            None => 0,
         };
         PortSpec {
             exponent,
@@ -122,11 +133,19 @@ impl Scaler<'_> {
         let graph = self.rewriter.old;
         let (call, class) = (graph.call(node), self.class(node.result()));
         match role(graph, node) {
-            Role::Follows => self.copy(node, |_| class).map(|()| class),
+            Role::Follows => {
+                let exponent = self.shared(node);
+                self.copy(node, |_| exponent).map(|()| exponent)
+            }
             Role::Fixed => self.copy(node, |_| 0).map(|()| 0),
-            Role::Carries { carrier } => {
-                let exponent = self.raised(carrier, self.preferred(node));
-                self.copy(node, |input| if input == carrier { exponent } else { 0 }).map(|()| exponent)
+            Role::Carries { carrier, other, power } => {
+                let (carried, rest) = self.balance(node, carrier, other, power);
+                self.copy(node, |input| if input == carrier { carried } else { rest })
+                    .map(|()| carried + power * rest)
+            }
+            Role::Square(x) => {
+                let exponent = self.moved(x, self.preferred(node).div_euclid(2));
+                self.copy(node, |_| exponent).map(|()| 2 * exponent)
             }
             Role::Weighted { carrier, weight } => {
                 let (carried, absorbed) = self.split(node, carrier, weight, weights);
@@ -142,14 +161,27 @@ impl Scaler<'_> {
                 self.rewriter.copy_reading(node, &inputs).map(|()| class)
             }
             Role::Norm => {
-                let exponent = self.class(call.value("x"));
+                let exponent = self.usable(call.value("x"));
                 let x = self.at(call.value("x"), exponent)?;
                 let gamma = call.optional("gamma").map(|gamma| self.at(gamma, class)).transpose()?;
                 let epsilon = call.real("epsilon") * 4f64.powi(exponent);
-                let normed = self.rewriter.new.rms_norm(x, &call.ints("axes"), gamma, epsilon as f32)?;
+                let builder = self.rewriter.new.label(node.label.clone());
+                let normed = builder.rms_norm(x, &call.ints("axes"), gamma, epsilon as f32)?;
                 self.rewriter.set(node.result(), normed);
                 Ok(class)
             }
+        }
+    }
+
+    /// The exponent for an op whose operands and results all have the same one.
+    fn shared(&self, node: &Node) -> i32 {
+        let computed = node.inputs().filter(|&input| self.solved(input).is_some());
+        let floats = computed.filter(|&input| self.rewriter.old.ty(input).dtype.is_float());
+        let exponent =
+            floats.fold(self.usable(node.result()), |exponent, input| self.raised(input, exponent));
+        match self.solved(node.result()) {
+            Some((_, window)) if node.op == Op::SliceBySize => exponent.min(window.ceiling),
+            _ => exponent,
         }
     }
 
@@ -157,12 +189,28 @@ impl Scaler<'_> {
     fn preferred(&self, node: &Node) -> i32 {
         let Some((class, window)) = self.solved(node.result()) else { return 0 };
         let accumulates = accumulated_terms(self.rewriter.old.call(node)).is_some();
-        let best = window.wanted.min(window.ceiling);
-        if accumulates && best >= class + WORTHWHILE_BITS {
-            best
+        if accumulates && window.best() >= class + WORTHWHILE_BITS {
+            window.best()
         } else {
-            class.min(window.ceiling.max(window.floor))
+            self.usable(node.result()).min(window.ceiling.max(window.floor))
         }
+    }
+
+    /// As [`Scaler::raised`], and not lowered so far that the value becomes subnormal.
+    fn moved(&self, value: Value, exponent: i32) -> i32 {
+        let floor = self.solved(value).map_or(0, |(_, window)| window.floor);
+        self.raised(value, exponent).max(floor.min(self.exponents[value.index()]))
+    }
+
+    /// The exponents of the two operands of a product or quotient that has no weight.
+    fn balance(&self, node: &Node, carrier: Value, other: Value, power: i32) -> (i32, i32) {
+        let (target, have) = (self.preferred(node), self.exponents[other.index()]);
+        let carried = self.moved(carrier, target - power * have);
+        let reached = carried + power * have;
+        let suffices = self.solved(node.result()).is_none_or(|(_, window)| {
+            reached == target || reached <= window.ceiling && reached >= window.best().min(target)
+        });
+        (carried, if suffices { have } else { self.moved(other, power * (target - carried)) })
     }
 
     /// `exponent`, or as near to it as `carrier` can be raised without losing its headroom.

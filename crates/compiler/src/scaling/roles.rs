@@ -8,8 +8,11 @@ pub enum Role {
     Follows,
     /// A product with a constant, which can absorb any change of scale.
     Weighted { carrier: Value, weight: Value },
-    /// The result scales with `carrier`; the other operand stays unscaled.
-    Carries { carrier: Value },
+    /// The result scales with `carrier`, and with `other` to the power of 1 or -1. `other` is left as
+    /// it is unless `carrier` cannot do it all.
+    Carries { carrier: Value, other: Value, power: i32 },
+    /// A product of a value with itself.
+    Square(Value),
     /// The input's scale cancels, and a constant gain sets the result's.
     Norm,
     /// The result scales with the values; the rest stays unscaled.
@@ -36,14 +39,14 @@ pub fn role(graph: &Graph, node: &Node) -> Role {
             match (graph.constant(x), graph.constant(y)) {
                 (None, Some(_)) => Role::Weighted { carrier: x, weight: y },
                 (Some(_), None) => Role::Weighted { carrier: y, weight: x },
-                (None, None) if x != y => {
-                    Role::Carries { carrier: if is_activation(graph, x) { y } else { x } }
-                }
+                (None, None) if x == y => Role::Square(x),
+                (None, None) if is_activation(graph, x) => Role::Carries { carrier: y, other: x, power: 1 },
+                (None, None) => Role::Carries { carrier: x, other: y, power: 1 },
                 _ => Role::Fixed,
             }
         }
         (Op::RealDiv, _) if call.constant("x").is_none() && call.value("x") != call.value("y") => {
-            Role::Carries { carrier: call.value("x") }
+            Role::Carries { carrier: call.value("x"), other: call.value("y"), power: -1 }
         }
         (Op::RmsNorm, _) => Role::Norm,
         (Op::Attention, _) => Role::Attention,

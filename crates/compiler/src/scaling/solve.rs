@@ -7,7 +7,7 @@ use anekit_ir::{Graph, Node, Op, Semantics, Value};
 use super::ranges::{Key, Range, Ranges};
 use super::roles::{Role, accumulated_terms, role};
 use super::{FP16_MAX, SUM_LIMIT, WeightStatistics, exponent_reaching, exponent_within};
-use crate::Module;
+use crate::{Chip, Module, Rule};
 
 /// How far a computed value may exceed the samples' peak before it overflows.
 const HEADROOM: f32 = 8.0;
@@ -18,6 +18,10 @@ const ABOVE_NOISE: f32 = 4096.0;
 /// Other values are kept this large, so that few of their elements are subnormal.
 const COMFORTABLE: f32 = 1.0 / 1024.0;
 const SMALLEST_NORMAL: f32 = 1.0 / 16384.0;
+/// Where slices inside the last axis overflow on early chips.
+const SLICE_LIMIT: f32 = 4094.0;
+/// A product shares its operand's scale only if their sizes are within this factor.
+const ALIKE: f32 = 256.0;
 
 /// The exponents that suit a value, or every member of a class.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +37,11 @@ pub struct Window {
 impl Window {
     const ANY: Self = Self { wanted: i32::MIN, floor: i32::MIN, ceiling: i32::MAX };
 
+    /// The exponent with the most precision that has headroom.
+    pub fn best(self) -> i32 {
+        self.wanted.min(self.ceiling)
+    }
+
     fn and(self, other: Self) -> Self {
         Self {
             wanted: self.wanted.max(other.wanted),
@@ -46,8 +55,8 @@ impl Window {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Pin {
     Free,
-    /// By a port of the user's: it moves only to avoid overflow.
-    Port,
+    /// By a port of the user's, or as a second factor: it moves only to stay within fp16's range.
+    Loose,
     /// By a function that cannot be scaled.
     Fixed,
 }
@@ -101,11 +110,11 @@ impl Classes {
     }
 }
 
-pub fn solve(module: &Module, ranges: Option<&Ranges>, weights: &mut WeightStatistics) -> Scales {
+pub fn solve(module: &Module, chip: Chip, ranges: Option<&Ranges>, weights: &mut WeightStatistics) -> Scales {
     let Some(ranges) = ranges else { return Scales::default() };
     let mut classes = Classes::default();
     for (_, function) in &module.functions {
-        add_function(&mut classes, &function.graph, module, ranges, weights);
+        add_function(&mut classes, &function.graph, module, chip, ranges, weights);
     }
     let mut totals = vec![(Window::ANY, Pin::Free); classes.members.len()];
     for id in 0..totals.len() {
@@ -117,8 +126,8 @@ pub fn solve(module: &Module, ranges: Option<&Ranges>, weights: &mut WeightStati
         let (window, pin) = totals[classes.root(id)];
         let exponent = match pin {
             Pin::Fixed => 0,
-            Pin::Port => window.ceiling.min(0),
-            Pin::Free => window.ceiling.min(window.wanted.max(0)),
+            Pin::Loose if window.floor <= 0 => window.ceiling.min(0),
+            Pin::Loose | Pin::Free => window.ceiling.min(window.wanted.max(0)),
         };
         (key, (exponent.max(window.floor.min(0)), classes.members[id].window))
     };
@@ -129,6 +138,7 @@ fn add_function(
     classes: &mut Classes,
     graph: &Graph,
     module: &Module,
+    chip: Chip,
     ranges: &Ranges,
     weights: &mut WeightStatistics,
 ) {
@@ -144,18 +154,24 @@ fn add_function(
                 let link = classes.id(&Key::Port(names[0].clone()));
                 classes.join(link, id);
             }
-            None => classes.pin(id, Pin::Port),
+            None => classes.pin(id, Pin::Loose),
         }
         if let Some(range) = range(port.value) {
-            classes.narrow(id, window(range, FP16_MAX + 1.0, COMFORTABLE));
+            classes.narrow(id, carried_window(range));
         }
     }
     for node in graph.nodes() {
         let call = graph.call(node);
         let (following, fixes_result): (Vec<Value>, bool) = match role(graph, node) {
             Role::Follows => (node.inputs().collect(), false),
-            Role::Weighted { .. } => (Vec::new(), false),
-            Role::Carries { carrier } => (vec![carrier], false),
+            Role::Weighted { .. } | Role::Square(_) => (Vec::new(), false),
+            Role::Carries { carrier, other, .. } => {
+                id(other).into_iter().for_each(|other| classes.pin(other, Pin::Loose));
+                let sizes = range(carrier).zip(range(node.result()));
+                let is_alike =
+                    sizes.is_none_or(|(a, b)| (1.0 / ALIKE..ALIKE).contains(&(a.typical() / b.typical())));
+                (is_alike.then_some(carrier).into_iter().collect(), false)
+            }
             Role::Attention => (call.values("values").to_vec(), false),
             Role::Norm => {
                 if let (Some(x), Some(range)) = (id(call.value("x")), range(call.value("x"))) {
@@ -166,7 +182,7 @@ fn add_function(
             }
             Role::Fixed => (Vec::new(), true),
         };
-        if matches!(role(graph, node), Role::Carries { .. } | Role::Attention | Role::Fixed) {
+        if matches!(role(graph, node), Role::Attention | Role::Fixed) {
             let fixed = node.inputs().filter(|input| !following.contains(input));
             fixed.filter_map(id).for_each(|id| classes.pin(id, Pin::Fixed));
         }
@@ -174,7 +190,7 @@ fn add_function(
             following.iter().filter_map(|&input| id(input)).for_each(|input| classes.join(result_id, input));
             classes.pin(result_id, if fixes_result { Pin::Fixed } else { Pin::Free });
             if let Some(range) = range(result) {
-                classes.narrow(result_id, result_window(graph, node, range, weights));
+                classes.narrow(result_id, result_window(graph, node, chip, range, weights));
             }
         }
     }
@@ -188,11 +204,29 @@ fn window(range: Range, limit: f32, target: f32) -> Window {
     }
 }
 
-fn result_window(graph: &Graph, node: &Node, range: Range, weights: &mut WeightStatistics) -> Window {
+/// For a value that is only passed on. It is not lowered to gain headroom, nor raised so as to lose it.
+fn carried_window(range: Range) -> Window {
+    let roomy = window(range, FP16_MAX / HEADROOM, COMFORTABLE);
+    Window { ceiling: roomy.ceiling.max(exponent_within(range.peak, FP16_MAX + 1.0).min(0)), ..roomy }
+}
+
+fn result_window(
+    graph: &Graph,
+    node: &Node,
+    chip: Chip,
+    range: Range,
+    weights: &mut WeightStatistics,
+) -> Window {
     let Some(terms) = accumulated_terms(graph.call(node)) else {
-        let moves = matches!(node.op.schema().semantics, Semantics::Reshape(_) | Semantics::Windows(_))
-            || matches!(node.op, Op::Transpose | Op::Concat);
-        return if moves { Window::ANY } else { window(range, FP16_MAX / HEADROOM, COMFORTABLE) };
+        return match (node.op, node.op.schema().semantics) {
+            _ if Rule::SLICE_WIDTH_OVERFLOW.check(graph, node, chip).is_some() => {
+                window(range, SLICE_LIMIT / HEADROOM, COMFORTABLE)
+            }
+            (_, Semantics::Reshape(_) | Semantics::Windows(_)) | (Op::Transpose | Op::Concat, _) => {
+                carried_window(range)
+            }
+            _ => window(range, FP16_MAX / HEADROOM, COMFORTABLE),
+        };
     };
     let mut window = window(range, SUM_LIMIT / HEADROOM, SUM_NOISE * (terms as f32).sqrt() * ABOVE_NOISE);
     // A bound that holds for every input is worth keeping, unless it costs precision.

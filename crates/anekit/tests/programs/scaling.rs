@@ -1,0 +1,95 @@
+//! Values that are too large or too small for the chip.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anekit::{DType, ErrorKind, Event, Model};
+use anekit_ir::{Builder, Value};
+
+use crate::support::*;
+
+const DEPTH: usize = 256;
+
+/// Runs one loaded product on inputs of each size in turn, and counts its compilations.
+fn compilations_for(sizes: &[f64]) -> usize {
+    let weight = noise(2, 16 * DEPTH, 1.0 / 64.0);
+    let input = |x: &[f64]| [("x", tensor(DType::Fp32, &[1, DEPTH], x))];
+    let program = Program::build(&input(&[0.0]), |builder, ports| project(builder, ports[0], 16, &weight));
+    let count = Arc::new(AtomicUsize::new(0));
+    let counter = count.clone();
+    let options = program.options("sim").on_event(move |event| {
+        counter.fetch_add(matches!(event, Event::Working(_)).into(), Ordering::Relaxed);
+    });
+    let mut model = Model::load(&program.path, &options).unwrap();
+    for (seed, &size) in (10..).zip(sizes) {
+        let x = noise(seed, DEPTH, size);
+        let (found, expected) = (first(&model.run(&input(&x)).unwrap()), product(&x, &weight, DEPTH));
+        assert_close(&format!("{size} in {sizes:?}"), &found, &expected, 2e-3 * peak(&expected));
+    }
+    count.load(Ordering::Relaxed)
+}
+
+#[test]
+fn inputs_of_like_size_are_compiled_for_once() {
+    assert_eq!(compilations_for(&[1.0, 2.0, 0.5, 0.0, 1.0]), 1);
+}
+
+#[test]
+fn a_later_input_that_overflows_is_scaled_for() {
+    assert_eq!(compilations_for(&[1.0 / 64.0, 32768.0, 32768.0, 1e7]), 3);
+}
+
+#[test]
+fn a_later_input_that_is_far_smaller_is_scaled_for() {
+    assert_eq!(compilations_for(&[1000.0, 1.0 / 64.0, 1.0 / 64.0]), 2);
+    assert_eq!(compilations_for(&[0.0, 1.0 / 64.0, 1.0 / 64.0]), 2);
+}
+
+#[test]
+fn fp32_ports_carry_values_outside_the_range_of_fp16() {
+    type Body = fn(&mut Builder, Value, Value) -> anekit::Result<Value>;
+    type Exact = fn(f64, f64) -> f64;
+    let cases: [(&str, Body, Exact); 4] = [
+        ("add", Builder::add, |a, b| a + b),
+        ("mul", Builder::mul, |a, b| a * b),
+        ("real_div", Builder::real_div, |a, b| a / b),
+        ("square", |builder, a, _| builder.square(a), |a, _| a * a),
+    ];
+    for (name, body, exact) in cases {
+        for sizes in [[1e-8, 1e-8], [1e-7, 1e3], [1e3, 1e-7], [1e7, 1e6]] {
+            let [a, b] = sizes.map(|size| [size, -2.0 * size, 3.0 * size]);
+            let inputs = [("a", tensor(DType::Fp32, &[3], &a)), ("b", tensor(DType::Fp32, &[3], &b))];
+            let expected: Vec<f64> = a.iter().zip(b).map(|(&a, b)| exact(a, b)).collect();
+            let program = Program::build(&inputs, |builder, ports| body(builder, ports[0], ports[1]));
+            program.expect_everywhere(
+                &format!("{name} of {sizes:?}"),
+                &inputs,
+                &expected,
+                2e-3 * peak(&expected),
+            );
+        }
+    }
+}
+
+#[test]
+fn an_overflow_that_an_activation_would_hide_is_reported() {
+    let inputs = [("x", fp16(&[1, 3], &[20000.0, 20000.0, -40000.0]))];
+    let program = Program::build(&inputs, |builder, ports| {
+        project(builder.label("layer"), ports[0], 1, &[1.0])
+            .and_then(|sum| builder.label("gate").sigmoid(sum))
+    });
+    assert_eq!(first(&program.run_as_is("sim:m4", &inputs).unwrap()), [1.0]);
+    program.compile("sim:m4", None).unwrap();
+    let error = program.run_folder("sim", &inputs).unwrap_err();
+    assert!(error.kind() == ErrorKind::Overflow && error.cause().contains("matmul `layer`"), "{error}");
+}
+
+#[test]
+fn an_output_too_large_for_its_fp16_port_is_an_error_on_every_device() {
+    let inputs = [("x", fp16(&[1], &[40000.0]))];
+    let program = Program::build(&inputs, |builder, ports| builder.add(ports[0], ports[0]));
+    for device in ["cpu", "sim"] {
+        let error = program.run(device, &inputs).unwrap_err();
+        assert!(error.kind() == ErrorKind::Overflow && error.cause().contains("80000"), "{error}");
+    }
+}
