@@ -175,7 +175,7 @@ fn slices_inside_the_last_axis_overflow_on_early_chips() {
         assert_eq!(found, [0.0, 0.0, 0.0, expected, 0.0, 0.0, 0.0], "crop-width-{value}");
     }
     // ane-guide, chapters 3, 12 and 19.
-    let probes: [(&str, &[u8], [usize; 4], f64, f64); 4] = [
+    let probes: [(_, &[u8], _, _, _); 4] = [
         ("slice-width-4094", &[1, 2], [0, 0, 0, 1], 4094.0, 4094.0),
         ("slice-width-4100", &[1, 2], [0, 0, 0, 1], 4100.0, INF),
         ("slice-zero-start-60000", &[1], [0; 4], 60000.0, 60000.0),
