@@ -4,13 +4,29 @@
 //! the same on every platform; where there is no Neural Engine, [`Engine::get`] fails.
 #![allow(unsafe_code, clippy::len_without_is_empty)]
 
+#[cfg(any(target_os = "macos", all(feature = "stand-in", target_os = "linux")))]
+mod native;
+#[cfg(any(test, target_os = "macos", all(feature = "stand-in", target_os = "linux")))]
+#[cfg_attr(test, allow(dead_code))]
+mod tables;
 mod types;
+#[cfg(not(any(target_os = "macos", all(feature = "stand-in", target_os = "linux"))))]
 mod unavailable;
 
+#[cfg(all(feature = "stand-in", target_os = "linux"))]
+pub use native::stand_in;
+#[cfg(any(target_os = "macos", all(feature = "stand-in", target_os = "linux")))]
+pub use native::{Engine, Event, HostAccess, Program, Request, Storage};
 pub use types::{
     Done, Failure, FailureKind, Files, Geometry, Identity, Route, StorageKind, Symbol, SymbolStatus, Timing,
 };
+#[cfg(not(any(target_os = "macos", all(feature = "stand-in", target_os = "linux"))))]
 pub use unavailable::{Engine, Event, HostAccess, Program, Request, Storage};
 
 /// Whether this build talks to the test stand-in instead of Apple's frameworks.
 pub const IS_STAND_IN: bool = cfg!(all(feature = "stand-in", target_os = "linux"));
+
+const _: () = {
+    const fn is_shareable<T: Send + Sync>() {}
+    is_shareable::<(Engine, Event, HostAccess, Program, Request, Storage)>();
+};

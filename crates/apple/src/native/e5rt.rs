@@ -1,0 +1,198 @@
+//! The e5rt route. All of it runs on workers.
+
+use std::ffi::CString;
+use std::ptr;
+use std::sync::Arc;
+
+use super::foundation::path_text;
+use super::model::MIL_FILE;
+use super::scratch::Scratch;
+use super::storage::Memory;
+use super::{Storage, failed, frameworks};
+use crate::tables::functions::{Handle, Release, Status};
+use crate::{Failure, FailureKind, Files};
+
+/// Any other bit would allow a silent fall back to the CPU or the GPU.
+const ONLY_NEURAL_ENGINE: u64 = 4;
+
+fn check(name: &str, status: Status) -> Result<(), Failure> {
+    match status {
+        0 => Ok(()),
+        _ => Err(failed(format!("e5rt_{name} returned {status}; e5rt prints its reasons to standard error"))),
+    }
+}
+
+/// Calls a function of the table. Pass only live `Resource`s, C strings and out pointers.
+macro_rules! e5rt {
+    ($name:ident($($argument:expr),*)) => {
+        // SAFETY: every use passes handles that a `Resource` keeps alive, in the order of the table's entry.
+        frameworks::e5rt().and_then(|table| check(stringify!($name), unsafe { (table.$name)($($argument),*) }))
+    };
+}
+
+/// Makes a `Resource` with a call that writes its handle to `$out`.
+macro_rules! create {
+    ($out:ident => $name:ident($($argument:expr),*), $release:ident) => {
+        frameworks::e5rt().and_then(|table| {
+            let mut handle = ptr::null_mut();
+            let $out = &raw mut handle;
+            e5rt!($name($($argument),*))?;
+            match handle.is_null() {
+                true => Err(failed(concat!("e5rt_", stringify!($name), " gave no handle"))),
+                false => Ok(Resource { handle, release: table.$release }),
+            }
+        })
+    };
+}
+
+/// An owned handle.
+pub struct Resource {
+    pub handle: Handle,
+    release: Release,
+}
+
+// SAFETY: e5rt's handles are heap objects that belong to no thread.
+unsafe impl Send for Resource {}
+
+impl Drop for Resource {
+    fn drop(&mut self) {
+        // SAFETY: this is the handle's own release function, which takes its address.
+        unsafe { (self.release)(&raw mut self.handle) };
+    }
+}
+
+/// A buffer and the address of its bytes.
+pub fn allocate(bytes: usize) -> Result<(Resource, *mut u8), Failure> {
+    let buffer = create!(out => buffer_object_alloc(out, bytes as u64, 0), buffer_object_release)?;
+    let mut address = ptr::null_mut();
+    e5rt!(buffer_object_get_data_ptr(buffer.handle, &raw mut address))?;
+    Ok((buffer, address.cast()))
+}
+
+fn c_string(text: &str) -> Result<CString, Failure> {
+    CString::new(text).map_err(|_| failed(format!("{text:?} holds a NUL")))
+}
+
+fn meaning(kind: FailureKind, meaning: &str) -> impl Fn(Failure) -> Failure {
+    move |failure| Failure::new(kind, format!("{failure} ({meaning})"))
+}
+
+/// A loaded function and its stream. The fields are in the order of release.
+pub struct Operation {
+    stream: Resource,
+    /// What each port is bound to, kept until it is bound to something else.
+    buffers: Vec<Option<Arc<Memory>>>,
+    /// Inputs, then outputs.
+    ports: Vec<Resource>,
+    operation: Resource,
+    _options: Resource,
+    _function: Resource,
+    _library: Resource,
+    _bundles: Scratch,
+    state: State,
+}
+
+/// Resetting and preparing are needed after an encode, and fail before one.
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Bindable,
+    Encoded,
+    Reset,
+}
+
+impl Operation {
+    pub fn load(files: &Files) -> Result<Operation, Failure> {
+        // A bundle does not load in another process, so none is kept.
+        let bundles = Scratch::unique()?;
+        let location = c_string(path_text(bundles.path())?)?;
+        let source = c_string(path_text(&files.folder.join(MIL_FILE))?)?;
+        let name = c_string(&files.function)?;
+
+        let config =
+            create!(out => e5_compiler_config_options_create(out), e5_compiler_config_options_release)?;
+        e5rt!(e5_compiler_config_options_set_cache_bundle_location(config.handle, location.as_ptr()))?;
+        let compiler =
+            create!(out => e5_compiler_create_with_config(out, config.handle), e5_compiler_release)?;
+        let settings = create!(out => e5_compiler_options_create(out), e5_compiler_options_release)?;
+        e5rt!(e5_compiler_options_set_compute_device_types_mask(settings.handle, ONLY_NEURAL_ENGINE))?;
+        e5rt!(e5_compiler_options_set_force_recompilation(settings.handle, 1))?;
+        e5rt!(e5_compiler_options_set_segmenter(settings.handle, c"graph".as_ptr()))?;
+        let library = create!(
+            out => e5_compiler_compile(compiler.handle, source.as_ptr(), settings.handle, out),
+            program_library_release
+        )
+        .map_err(meaning(FailureKind::Refused, "Apple's compiler rejects the program"))?;
+        let function = create!(
+            out => program_library_retain_program_function(library.handle, name.as_ptr(), out),
+            program_function_release
+        )
+        .map_err(meaning(
+            FailureKind::Refused,
+            &format!("the program has no function `{}`", files.function),
+        ))?;
+
+        let options = create!(
+            out => precompiled_compute_op_create_options_create_with_program_function(out, function.handle),
+            precompiled_compute_op_create_options_release
+        )?;
+        e5rt!(precompiled_compute_op_create_options_set_operation_name(options.handle, name.as_ptr()))?;
+        e5rt!(precompiled_compute_op_create_options_set_allocate_intermediate_buffers(options.handle, 1))?;
+        let operation = create!(
+            out => execution_stream_operation_create_precompiled_compute_operation_with_options(out, options.handle),
+            execution_stream_operation_release
+        )
+        .map_err(meaning(FailureKind::NoResources, "it compiled but does not load, as when too many are loaded"))?;
+
+        let mut ports = Vec::new();
+        for (position, (port, _)) in files.inputs.iter().chain(&files.outputs).enumerate() {
+            let name = c_string(port)?;
+            let (operation, name) = (operation.handle, name.as_ptr());
+            let found = if position < files.inputs.len() {
+                create!(out => execution_stream_operation_retain_input_port(operation, name, out), io_port_release)
+            } else {
+                create!(out => execution_stream_operation_retain_output_port(operation, name, out), io_port_release)
+            };
+            ports.push(found.map_err(meaning(FailureKind::Refused, &format!("it has no port `{port}`")))?);
+        }
+        Ok(Operation {
+            stream: create!(out => execution_stream_create(out), execution_stream_release)?,
+            buffers: vec![None; ports.len()],
+            ports,
+            operation,
+            _options: options,
+            _function: function,
+            _library: library,
+            _bundles: bundles,
+            state: State::Bindable,
+        })
+    }
+
+    /// Runs on these inputs and outputs, binding them first unless the last run had the same.
+    pub fn execute(&mut self, storages: &[Storage]) -> Result<(), Failure> {
+        let is_bound = |(buffer, storage): (&Option<Arc<Memory>>, &Storage)| {
+            buffer.as_ref().is_some_and(|buffer| Arc::ptr_eq(buffer, storage.memory()))
+        };
+        if self.state != State::Encoded || !self.buffers.iter().zip(storages).all(is_bound) {
+            self.bind(storages)?;
+        }
+        e5rt!(execution_stream_execute_sync(self.stream.handle))
+    }
+
+    fn bind(&mut self, storages: &[Storage]) -> Result<(), Failure> {
+        if self.state == State::Encoded {
+            e5rt!(execution_stream_reset(self.stream.handle))?;
+            self.state = State::Reset;
+        }
+        if self.state == State::Reset {
+            e5rt!(execution_stream_operation_prepare_op_for_encode(self.operation.handle))?;
+            self.state = State::Bindable;
+        }
+        for ((port, buffer), storage) in self.ports.iter().zip(&mut self.buffers).zip(storages) {
+            e5rt!(io_port_bind_buffer_object(port.handle, storage.memory().handle()))?;
+            *buffer = Some(storage.memory().clone());
+        }
+        e5rt!(execution_stream_encode_operation(self.stream.handle, self.operation.handle))?;
+        self.state = State::Encoded;
+        Ok(())
+    }
+}

@@ -1,0 +1,8 @@
+//! Everything private that this crate calls or looks for, and how Apple's answers are read.
+//! Nothing here needs an Objective-C runtime, so it is tested on every platform.
+
+pub mod errors;
+pub mod functions;
+pub mod layout;
+pub mod methods;
+pub mod signature;
