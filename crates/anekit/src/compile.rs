@@ -27,6 +27,11 @@ pub struct Compiled {
     pub host_steps: usize,
 }
 
+/// This Mac's chip, or else [`Chip::default`].
+pub fn default_chip() -> Chip {
+    anekit_runtime::device::ane::NeuralEngine::chip_of_this_machine().unwrap_or_default()
+}
+
 /// Compiles a MIL program or a language model for `chip` into the folder `out`, which then holds all
 /// that running it needs. `out` may be new, empty or an earlier compiled folder.
 pub fn compile(

@@ -1,5 +1,5 @@
-//! Runs neural networks as the Apple Neural Engine does: compiled to MIL, with no Core ML, on a fast
-//! simulator with the chip's own arithmetic.
+//! Runs neural networks directly on the Apple Neural Engine, with no Core ML, or on a fast simulator
+//! with the chip's own arithmetic. The `ane` device has not yet run on Apple hardware.
 //!
 //! ```no_run
 //! use anekit::{GenerateOptions, LanguageModel, Options};
@@ -17,8 +17,10 @@
 
 mod compile;
 mod language_model;
+mod metal;
 mod model;
 mod options;
+mod request;
 mod tensor;
 
 pub use anekit_base::{Error, ErrorKind, Event, Result};
@@ -27,8 +29,10 @@ pub use anekit_ir::DType;
 pub use anekit_models::{Finish, GenerateOptions, Generation, Prompt, Score};
 pub use anekit_runtime::DeviceChoice as Device;
 pub use anekit_runtime::cache::{Cache, CacheEntry};
-pub use compile::{Compiled, Sample, compile};
+pub use compile::{Compiled, Sample, compile, default_chip};
 pub use language_model::LanguageModel;
+pub use metal::SharedEvent;
 pub use model::{Model, Outputs, Port};
 pub use options::Options;
+pub use request::{Buffer, Request, Ticket};
 pub use tensor::Tensor;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anekit_compiler::PortSpec;
 
 use crate::tensor::unwrapped;
-use crate::{DType, Options, Result, Tensor};
+use crate::{Buffer, DType, Options, Request, Result, Tensor};
 
 /// One function of a MIL program or of a compiled folder, ready to run.
 pub struct Model(anekit_runtime::Model);
@@ -75,6 +75,14 @@ impl Model {
         let named =
             self.0.outputs().iter().zip(results).map(|(port, tensor)| (port.name.clone(), Tensor(tensor)));
         Ok(Outputs { tensors: named.collect(), elapsed })
+    }
+
+    /// Binds the model to device buffers: those in `shared`, by port, and fresh ones for the rest. So one
+    /// model's output can be another's input, or its own, with no copy. Requests share the loaded
+    /// programs, and keep the scaling that the model has now: none, for a `.mil` file that has not run.
+    pub fn request(&mut self, shared: &[(&str, &Buffer)]) -> Result<Request> {
+        let ports: Vec<_> = shared.iter().map(|(name, buffer)| (*name, &buffer.port)).collect();
+        Ok(Request { call: self.0.call(&ports)?.into(), takes_nan: self.0.takes_nan() })
     }
 }
 

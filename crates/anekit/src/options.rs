@@ -45,6 +45,19 @@ impl Options {
         self
     }
 
+    /// On `ane`: whether each new program's first result is compared with the simulator's. It is unless
+    /// this, or `ANEKIT_VERIFY=0`, turns it off.
+    pub fn verify(mut self, verify: bool) -> Self {
+        self.settings.skips_comparison = !verify;
+        self
+    }
+
+    /// For anekit's own command line.
+    #[doc(hidden)]
+    pub fn settings_mut(&mut self) -> &mut Settings {
+        &mut self.settings
+    }
+
     /// For a language model: the most tokens in a sequence, if fewer than its own limit.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }

@@ -19,6 +19,10 @@ pub enum ErrorKind {
     Refused,
     /// A value outgrew the chip's number range.
     Overflow,
+    /// The Neural Engine or Apple's runtime failed, or gave wrong answers.
+    Device,
+    /// A call to the Neural Engine did not return in time. Its buffers' contents are undefined.
+    Timeout,
     /// A download failed.
     Network,
     /// The operating system failed a request, such as a write to a full disk.

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::terminal::Terminal;
 
-/// Runs neural networks as the Apple Neural Engine does, without Core ML.
+/// Runs neural networks on the Apple Neural Engine, without Core ML, or on a simulator of it.
 #[derive(Parser)]
 #[command(name = "anekit", version, arg_required_else_help = true)]
 struct Cli {
@@ -36,6 +36,8 @@ enum Command {
     Compile(commands::Compile),
     /// List or clear the cache of compiled models
     Cache(commands::Cache),
+    #[command(hide = true)]
+    SelfTest(commands::SelfTest),
 }
 
 fn main() -> ExitCode {
@@ -56,6 +58,7 @@ fn main() -> ExitCode {
         Command::Run(command) => command.execute(&terminal),
         Command::Compile(command) => command.execute(&terminal),
         Command::Cache(command) => command.execute(&terminal),
+        Command::SelfTest(command) => command.execute(&terminal),
     };
     outcome.map_or_else(|error| fail(&terminal, &error), |()| ExitCode::SUCCESS)
 }

@@ -11,7 +11,6 @@ const TIERS: [(&str, &[&str]); 4] =
     [("", &[""]), ("-pro", &["g", "s"]), ("-max", &["c"]), ("-ultra", &["d"])];
 /// The M1's engine is the target h13, and so on.
 const TARGET_OFFSET: u8 = 12;
-const NEWEST: u8 = 5;
 
 /// An Apple chip, from `m1` to `m5`, plain or with `-pro`, `-max` or `-ultra`.
 ///
@@ -31,6 +30,13 @@ impl Default for Chip {
 
 #[doc(hidden)]
 impl Chip {
+    pub const NEWEST: Self = Self { generation: 5, tier: 0 };
+
+    /// The chip in a processor's brand string, such as `Apple M2 Pro (Virtual)`.
+    pub fn of_processor(brand: &str) -> Option<Self> {
+        brand.strip_prefix("Apple ")?.split('(').next()?.parse().ok()
+    }
+
     /// 1 for the M1 family, and so on.
     pub fn generation(self) -> u8 {
         self.generation
@@ -51,8 +57,8 @@ impl FromStr for Chip {
             let target = |letter: &&str| name == format!("h{}{letter}", chip.generation + TARGET_OFFSET);
             name == chip.to_string().replace('-', "") || TIERS[chip.tier].1.iter().any(target)
         };
-        let mut chips =
-            (1..=NEWEST).flat_map(|generation| (0..TIERS.len()).map(move |tier| Self { generation, tier }));
+        let mut chips = (1..=Self::NEWEST.generation)
+            .flat_map(|generation| (0..TIERS.len()).map(move |tier| Self { generation, tier }));
         chips.find(is_named).ok_or_else(|| {
             Error::invalid(
                 format!("there is no chip {text:?}"),
@@ -93,6 +99,7 @@ mod tests {
         {
             assert_eq!(text.parse::<Chip>().unwrap().to_string(), name);
         }
+        assert_eq!(Chip::of_processor("Apple M2 Pro (Virtual)"), "m2-pro".parse().ok());
         assert!(["m6", "h12", "m1-mini", ""].iter().all(|text| text.parse::<Chip>().is_err()));
     }
 }

@@ -3,6 +3,7 @@
 //! [`canonicalize`] first; measure [`Ranges`] on its result; then [`lower`].
 
 mod chip;
+mod cut;
 mod forms;
 mod partition;
 mod passes;
@@ -14,6 +15,7 @@ use anekit_base::Result;
 use anekit_ir::{DType, Graph, verify};
 
 pub use chip::Chip;
+pub use cut::cut;
 pub use forms::{Routes, attested_forms, attested_routes, form_of};
 pub use plan::{Function, Placement, PortSpec, Step};
 pub use rules::{Effect, Finding, Rule, findings};

@@ -88,14 +88,15 @@ impl Executable {
         Ok(())
     }
 
-    /// A value of an output of the last run that is finite, but too large for the output's type.
-    pub fn overflowing(&self, machine: &Machine, output: usize) -> Option<f32> {
-        self.outputs[output].overflowing(dense(&self.results[output], &machine.slots))
+    /// An output of the last run on `machine`, before it is rounded to its type.
+    pub fn result<'m>(&self, machine: &'m Machine, output: usize) -> &'m [f32] {
+        dense(&self.results[output], &machine.slots)
     }
 
-    /// Writes an output of the last run on `machine`.
-    pub fn store(&self, machine: &Machine, output: usize, buffer: &mut [u8]) -> Result<()> {
-        let (layout, values) = (&self.outputs[output], dense(&self.results[output], &machine.slots));
+    /// Writes an output of the last run on `machine`, with its rows `row_bytes` apart.
+    pub fn store(&self, machine: &Machine, output: usize, row_bytes: usize, buffer: &mut [u8]) -> Result<()> {
+        let (layout, values) =
+            (PortLayout { row_bytes, ..self.outputs[output] }, self.result(machine, output));
         check_integers(layout.dtype, values)?;
         for (row, values) in values.chunks_exact(layout.width).enumerate() {
             layout.encode(values, &mut buffer[layout.span(row, 0, layout.width)]);

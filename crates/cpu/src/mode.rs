@@ -1,5 +1,6 @@
 //! The two kinds of arithmetic.
 
+use anekit_compiler::{Chip, Rule};
 use anekit_kernels::Arithmetic;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +31,20 @@ pub struct Quirks {
 }
 
 impl Mode {
+    /// A chip's arithmetic, or fp32 without one.
+    pub fn of(chip: Option<Chip>) -> Self {
+        let Some(chip) = chip else { return Self::Float };
+        Self::Chip(Quirks {
+            slice_overflows: Rule::SLICE_WIDTH_OVERFLOW.applies_to(chip),
+            int8_product_overflows: Rule::INT8_ACTIVATION_RANGE.applies_to(chip),
+            softplus_cliff: Rule::SOFTPLUS_RANGE.applies_to(chip),
+            round_overshoots: Rule::ROUND_RANGE.applies_to(chip),
+            rounding_drops_scale: Rule::ROUND_SCALE_DROPPED.applies_to(chip),
+            ignores_attention_mask: Rule::SDPA_MASK.applies_to(chip),
+            sum_ties_away: chip.generation() >= 2,
+        })
+    }
+
     pub(crate) fn arithmetic(self) -> Arithmetic {
         match self {
             Self::Float => Arithmetic::Float,

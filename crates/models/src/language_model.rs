@@ -34,10 +34,9 @@ pub struct Score {
 impl LanguageModel {
     /// `model` is a Hub id, a checkpoint folder or a compiled folder.
     pub fn load(model: &Path, context: Option<usize>, settings: &Settings) -> Result<Self> {
-        let mut devices = settings.open_devices(None)?;
+        let compiled = CompiledFolder::exists_at(model).then(|| CompiledFolder::open(model)).transpose()?;
+        let devices = settings.open_devices(compiled.as_ref().map(|compiled| compiled.plan.chip))?;
         let folder = source::locate(model, &settings.reporter)?;
-        let compiled =
-            CompiledFolder::exists_at(&folder).then(|| CompiledFolder::open(&folder)).transpose()?;
         // What is wrong with a model or a setting is said before the slow work of compiling.
         let limit = match &compiled {
             Some(compiled) => spec_of(compiled)?.context,
@@ -54,10 +53,7 @@ impl LanguageModel {
         defaults.end_ids.extend(tokenizer.eos_id());
 
         let decoder = match (compiled, devices.engine.chip()) {
-            (Some(compiled), _) => {
-                devices = settings.open_devices(Some(compiled.plan.chip))?;
-                compiled_decoder(&compiled, devices)?
-            }
+            (Some(compiled), _) => compiled_decoder(&compiled, devices)?,
             (None, Some(chip)) => {
                 compiled_decoder(&compile::cached(model, &folder, chip, settings)?, devices)?
             }

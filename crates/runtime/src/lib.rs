@@ -2,8 +2,10 @@
 
 pub mod cache;
 mod calibration;
+mod call;
 pub mod device;
 pub mod folder;
+mod inputs;
 mod model;
 mod overflow;
 mod port;
@@ -11,7 +13,9 @@ mod session;
 mod settings;
 
 pub use calibration::Calibration;
+pub use call::{Call, Pending};
+pub use inputs::conform;
 pub use model::{Model, compile_graph};
 pub use port::Port;
-pub use session::{Call, Session};
+pub use session::Session;
 pub use settings::{DeviceChoice, Settings};

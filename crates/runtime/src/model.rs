@@ -5,18 +5,17 @@ use std::time::{Duration, Instant};
 
 use anekit_base::{Error, ErrorKind, Event, Result};
 use anekit_compiler::{Chip, Module, PortSpec, Ranges, canonicalize, lower};
-use anekit_ir::{DType, Graph, Tensor};
+use anekit_ir::{Graph, Tensor};
 
 use crate::cache::Key;
 use crate::device::{Devices, Source};
 use crate::folder::{Artifacts, CompiledFolder, publish};
-use crate::{Calibration, Call, Session, Settings};
+use crate::inputs::{MASKED, conform};
+use crate::{Calibration, Call, Port, Session, Settings};
 
 const MAIN: &str = "main";
 /// An input this many times smaller than the one that a model was scaled for would lose precision.
 const MOST_SHRINKAGE: f32 = 16.0;
-/// From here down a number is taken for a mask's stand-in for minus infinity.
-const MASKED: f32 = -1e9;
 
 pub struct Model {
     devices: Devices,
@@ -128,6 +127,36 @@ impl Model {
             _ => error,
         })
     }
+
+    /// Another call of the loaded programs, with buffers of its own but for the `shared` ones. A source
+    /// that has not run yet is compiled without scaling.
+    pub fn call(&mut self, shared: &[(&str, &Port)]) -> Result<Call> {
+        if let (None, Some(lowering)) = (&self.call, &mut self.lowering) {
+            lowering.sizes = vec![0.0; self.inputs.len()];
+            self.call = Some(lowering.compile(None, &self.devices)?);
+        }
+        let own = self.call.as_ref().expect("a model without a source has its programs");
+        for (name, given) in shared {
+            let (a, b) = (&own.port(name)?.spec, &given.spec);
+            if (a.stored, a.exponent, &a.shape) != (b.stored, b.exponent, &b.shape) {
+                let describe = |spec: &PortSpec| format!("{} times 2^{}", spec.stored_type(), spec.exponent);
+                let cause = format!(
+                    "the port `{name}` stores {}, and the buffer of `{}` holds {}",
+                    describe(a),
+                    b.name,
+                    describe(b)
+                );
+                return Err(Error::invalid(cause, "share a buffer between ports of one shape and type"));
+            }
+        }
+        let buffers: Vec<_> = shared.iter().map(|(name, port)| (*name, &port.buffer)).collect();
+        own.session.load(&own.function, &buffers)
+    }
+
+    /// Whether inputs may hold NaN.
+    pub fn takes_nan(&self) -> bool {
+        self.takes_nan
+    }
 }
 
 impl Lowering {
@@ -141,11 +170,14 @@ impl Lowering {
     }
 
     fn compile_for(&mut self, inputs: &[Tensor], devices: &Devices) -> Result<Call> {
-        let Self { path, module, chip, calibration, sizes, settings } = self;
-        *sizes = inputs.iter().map(size).collect();
+        self.sizes = inputs.iter().map(size).collect();
+        self.compile(Some(&calibrate(&self.calibration, &self.module, inputs)?), devices)
+    }
+
+    fn compile(&self, ranges: Option<&Ranges>, devices: &Devices) -> Result<Call> {
+        let Self { path, module, chip, settings, .. } = self;
         settings.reporter.send(Event::Working(&format!("compiling for {chip}")));
-        let ranges = calibrate(calibration, module, inputs)?;
-        let artifacts = Artifacts::new(*chip, &lower(module, *chip, Some(&ranges))?, None)?;
+        let artifacts = Artifacts::new(*chip, &lower(module, *chip, ranges)?, None)?;
         let mut key = Key::new("artifacts");
         artifacts.digest(&mut key.0)?;
         let description = format!("{} for {chip}", path.display());
@@ -228,55 +260,4 @@ fn evaluate(call: &Call, inputs: &[Tensor]) -> Result<(Vec<Tensor>, Duration)> {
     call.run()?;
     let elapsed = start.elapsed();
     Ok((call.outputs.iter().map(|port| port.read()).collect::<Result<_>>()?, elapsed))
-}
-
-/// The given tensors in the ports' order and types.
-fn conform(ports: &[PortSpec], given: &[(String, Tensor)], takes_nan: bool) -> Result<Vec<Tensor>> {
-    let expected = || {
-        let described: Vec<String> =
-            ports.iter().map(|port| format!("`{}` ({} {:?})", port.name, port.dtype, port.shape)).collect();
-        if ports.is_empty() {
-            "the model takes no inputs".into()
-        } else {
-            format!("the model takes {}", described.join(", "))
-        }
-    };
-    for (position, (name, _)) in given.iter().enumerate() {
-        if !ports.iter().any(|port| port.name == *name) {
-            return Err(Error::invalid(format!("there is no input `{name}`"), expected()));
-        }
-        if given[..position].iter().any(|(earlier, _)| earlier == name) {
-            return Err(Error::invalid(format!("the input `{name}` is given twice"), "give it once"));
-        }
-    }
-    let conformed = |port: &PortSpec| {
-        let fault = |fault: String| Error::invalid(format!("the input `{}` {fault}", port.name), expected());
-        let (_, tensor) =
-            given.iter().find(|(name, _)| *name == port.name).ok_or_else(|| fault("is missing".into()))?;
-        if tensor.shape() != port.shape {
-            return Err(fault(format!("has the shape {:?}", tensor.shape())));
-        }
-        let converted = tensor.cast(port.dtype);
-        // Floats may be rounded, but no value may become another: infinite, truncated or clamped.
-        // Only masks become the infinity that they stand for.
-        let is_lost = |&(before, after): &(f64, f64)| match port.dtype.is_float() {
-            true => {
-                before.is_finite()
-                    && after.is_infinite()
-                    && !(port.dtype == DType::Fp16 && before <= f64::from(MASKED))
-            }
-            false => before != after,
-        };
-        if tensor.dtype() != port.dtype
-            && let Some((value, _)) = tensor.values().zip(converted.values()).find(is_lost)
-        {
-            return Err(fault(format!("holds {value}, which {} cannot", port.dtype)));
-        }
-        if !takes_nan && converted.to_f32().iter().any(|value| value.is_nan()) {
-            return Err(fault("holds NaN, which the chip reads as infinity".into())
-                .with_remedy("remove the NaN, or use --device cpu"));
-        }
-        Ok(converted)
-    };
-    ports.iter().map(conformed).collect()
 }

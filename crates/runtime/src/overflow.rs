@@ -5,7 +5,7 @@ use anekit_compiler::Chip;
 use anekit_cpu::{Executable, Mode};
 use anekit_ir::{Graph, Op, Value};
 
-use crate::device::{Buffer, Processor, mode_of};
+use crate::device::{Buffer, Processor};
 
 /// The largest fp16 number counts too, in case a chip saturates where the simulator gives infinity.
 pub fn is_alarming(peak: f32) -> bool {
@@ -41,7 +41,7 @@ fn replay(host: &Processor, graph: &Graph, mode: Mode, inputs: &[Buffer]) -> Res
 /// program's infinities are its own, as those of a mask are. `inputs` are in the graph's order.
 pub fn explain(host: &Processor, graph: &Graph, chip: Chip, inputs: &[Buffer]) -> Result<()> {
     let (on_chip, exact) =
-        (replay(host, graph, mode_of(Some(chip)), inputs)?, replay(host, graph, Mode::Float, inputs)?);
+        (replay(host, graph, Mode::of(Some(chip)), inputs)?, replay(host, graph, Mode::Float, inputs)?);
     let overflowed = |value: &Value| on_chip[value.index()].not_finite > exact[value.index()].not_finite;
     let cause = match graph
         .nodes()

@@ -1,24 +1,29 @@
 //! Runs a plan's functions: engine programs and host steps, joined by buffers.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use anekit_base::{Error, ErrorKind, Result};
 use anekit_compiler::{Chip, Effect, Function, Placement, PortSpec, Step, findings};
 use anekit_ir::Graph;
 
-use crate::device::{Buffer, Device, Devices, Loaded, PortLayout, Request, Source};
+use crate::Port;
+use crate::call::{Call, LoadedStep};
+use crate::device::{Buffer, Device, Devices, Loaded, PortLayout, Source, lock};
 use crate::folder::CompiledFolder;
-use crate::{Port, overflow};
+
+/// By function and step, so that calls of one function share their programs.
+type Programs = HashMap<(String, usize), Weak<Loaded>>;
 
 #[derive(Clone)]
 pub struct Session {
-    devices: Devices,
+    pub(crate) devices: Devices,
     functions: Arc<[Function<Source>]>,
     compiled_for: Option<Chip>,
-    dispatches: Arc<AtomicU64>,
-    host_bytes: Arc<AtomicU64>,
+    loaded: Arc<Mutex<Programs>>,
+    pub(crate) dispatches: Arc<AtomicU64>,
+    pub(crate) host_bytes: Arc<AtomicU64>,
 }
 
 impl Session {
@@ -27,6 +32,7 @@ impl Session {
             devices,
             functions: functions.into(),
             compiled_for,
+            loaded: Arc::default(),
             dispatches: Arc::default(),
             host_bytes: Arc::default(),
         }
@@ -115,21 +121,23 @@ impl Session {
         let steps = function
             .steps
             .iter()
-            .map(|step| self.load_step(step, &mut buffers, &mut filled))
+            .enumerate()
+            .map(|(index, step)| {
+                self.bind_step(self.program(name, index, step)?, step, &mut buffers, &mut filled)
+            })
             .collect::<Result<_>>()?;
         if let Some(spec) = function.outputs.iter().find(|spec| !filled.contains(&spec.port)) {
             return Err(inconsistent(&format!("no step makes the output `{}`", spec.name)));
         }
-        Ok(Call { session: self.clone(), inputs, outputs, steps })
+        Ok(Call::new(self.clone(), name, inputs, outputs, steps))
     }
 
-    /// `filled` names the buffers that hold values by the time that this step runs.
-    fn load_step(
-        &self,
-        step: &Step<Source>,
-        buffers: &mut HashMap<String, Buffer>,
-        filled: &mut Vec<String>,
-    ) -> Result<LoadedStep> {
+    fn program(&self, function: &str, index: usize, step: &Step<Source>) -> Result<Arc<Loaded>> {
+        let mut all = lock(&self.loaded);
+        let known = all.entry((function.into(), index)).or_default();
+        if let Some(loaded) = known.upgrade() {
+            return Ok(loaded);
+        }
         let device: &dyn Device =
             if step.runs_on == Placement::Engine { self.device() } else { &self.devices.host };
         if let (Some(made_for), Some(chip)) = (self.compiled_for, device.chip())
@@ -148,7 +156,19 @@ impl Session {
                 ));
             }
         }
-        let loaded = Loaded::new(device.compile(&step.program, step.peak.as_deref())?.load()?);
+        let loaded = Arc::new(Loaded::new(device.compile(&step.program, step.peak.as_deref())?.load()?));
+        *known = Arc::downgrade(&loaded);
+        Ok(loaded)
+    }
+
+    /// `filled` names the buffers that hold values by the time that this step runs.
+    fn bind_step(
+        &self,
+        loaded: Arc<Loaded>,
+        step: &Step<Source>,
+        buffers: &mut HashMap<String, Buffer>,
+        filled: &mut Vec<String>,
+    ) -> Result<LoadedStep> {
         if let Some(port) = loaded.program().inputs().iter().find(|port| !filled.contains(&port.name)) {
             return Err(inconsistent(&format!("nothing fills the port `{}`", port.name)));
         }
@@ -168,6 +188,7 @@ impl Session {
             peak: step.peak.as_ref().map(peak).transpose()?,
             step: step.clone(),
             buffers: bound,
+            _loaded: loaded,
         })
     }
 }
@@ -184,44 +205,4 @@ fn unlowered(name: String, graph: &Graph, program: Source) -> Function<Source> {
 
 fn inconsistent(detail: &str) -> Error {
     Error::invalid(format!("plan.json does not match its programs: {detail}"), "compile the model again")
-}
-
-struct LoadedStep {
-    step: Step<Source>,
-    request: Request,
-    buffers: HashMap<String, Buffer>,
-    peak: Option<Buffer>,
-}
-
-/// A loaded function with its buffers. Dropping it unloads its programs.
-pub struct Call {
-    session: Session,
-    pub inputs: Vec<Port>,
-    pub outputs: Vec<Port>,
-    steps: Vec<LoadedStep>,
-}
-
-impl Call {
-    /// Runs every step, and fails if a program's peak shows an overflow. Allocates nothing.
-    pub fn run(&self) -> Result<()> {
-        for LoadedStep { step, request, buffers, peak } in &self.steps {
-            request.evaluate()?;
-            if step.runs_on == Placement::Host {
-                let touched = buffers.values().map(|buffer| buffer.layout().byte_len() as u64).sum();
-                self.session.host_bytes.fetch_add(touched, Ordering::Relaxed);
-                continue;
-            }
-            self.session.dispatches.fetch_add(1, Ordering::Relaxed);
-            if let (Some(peak), Some(chip)) = (peak, self.session.device().chip())
-                && overflow::is_alarming(peak.read(0, 0, 1, |bytes| peak.layout().dtype.read(bytes) as f32))
-            {
-                let host = &self.session.devices.host;
-                let graph = host.graph(&step.program)?;
-                let inputs: Vec<Buffer> =
-                    graph.inputs().iter().map(|port| buffers[&port.name].clone()).collect();
-                overflow::explain(host, &graph, chip, &inputs)?;
-            }
-        }
-        Ok(())
-    }
 }

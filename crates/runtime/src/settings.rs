@@ -1,24 +1,26 @@
 //! What the user chooses about where and how a model runs.
 
+use std::ffi::OsString;
 use std::fmt;
 use std::num::NonZero;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use anekit_base::{Error, Reporter, Result};
+use anekit_base::{Error, ErrorKind, Reporter, Result};
 use anekit_compiler::Chip;
 
 use crate::cache::Cache;
-use crate::device::{Devices, Processor};
+use crate::device::ane::NeuralEngine;
+use crate::device::{Device, Devices, Processor};
 
 /// Where a model runs. Parses from and displays as `auto`, `ane`, `cpu`, `sim` or `sim:CHIP`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// The best that is available.
+    /// `Ane` on Apple silicon, or `Cpu` with a notice if its self-test fails; elsewhere `Sim`.
     #[default]
     Auto,
-    /// The Neural Engine itself. This version has no backend for it, and says so.
+    /// The Neural Engine itself. It never falls back to another device.
     Ane,
     /// The simulator of a chip. Without one: the chip that a compiled folder was made for, else the default.
     Sim(Option<Chip>),
@@ -39,7 +41,7 @@ impl FromStr for DeviceChoice {
                 Some(chip) => Ok(Self::Sim(Some(chip.parse()?))),
                 None => Err(Error::invalid(
                     format!("there is no device {text:?}"),
-                    "use auto, cpu, sim or sim:CHIP",
+                    "use auto, ane, cpu, sim or sim:CHIP",
                 )),
             },
         }
@@ -65,27 +67,40 @@ pub struct Settings {
     pub threads: Option<usize>,
     pub cache: Cache,
     pub reporter: Reporter,
+    /// Whether the `ane` device takes a new program's first result without comparing it with the simulator's.
+    pub skips_comparison: bool,
+    /// A command that, given a route's name, prints what `self_test_here` gives. If it is empty the
+    /// self-test runs in this process.
+    pub self_test_command: Vec<OsString>,
 }
 
 impl Settings {
     /// `compiled_for` is the chip of the folder that is to run, if it is one.
     pub fn open_devices(&self, compiled_for: Option<Chip>) -> Result<Devices> {
         let host = self.processor()?;
-        let chip = match self.device {
-            DeviceChoice::Cpu => return Ok(Devices::only(host)),
-            DeviceChoice::Sim(Some(chip)) => chip,
-            DeviceChoice::Sim(None) | DeviceChoice::Auto => compiled_for.unwrap_or_default(),
-            DeviceChoice::Ane => {
-                return Err(Error::unsupported(
-                    "this version of anekit cannot drive the Neural Engine itself",
-                    "use --device sim, which runs the same programs with the chip's arithmetic",
-                ));
+        let engine: Arc<dyn Device> = match self.device {
+            DeviceChoice::Cpu => Arc::new(host.clone()),
+            DeviceChoice::Ane => Arc::new(NeuralEngine::open(self, host.clone())?),
+            DeviceChoice::Auto if NeuralEngine::EXPECTED => match NeuralEngine::open(self, host.clone()) {
+                Ok(engine) => Arc::new(engine),
+                Err(error) if error.kind() == ErrorKind::Device => {
+                    self.reporter.notice(&format!(
+                        "running on cpu, because {}; `anekit doctor` says more",
+                        error.cause()
+                    ));
+                    Arc::new(host.clone())
+                }
+                Err(error) => return Err(error),
+            },
+            DeviceChoice::Sim(Some(chip)) => Arc::new(host.simulating(chip)),
+            DeviceChoice::Sim(None) | DeviceChoice::Auto => {
+                Arc::new(host.simulating(compiled_for.unwrap_or_default()))
             }
         };
-        Ok(Devices { engine: Arc::new(host.simulating(chip)), host })
+        Ok(Devices { engine, host })
     }
 
-    pub(crate) fn processor(&self) -> Result<Processor> {
+    pub fn processor(&self) -> Result<Processor> {
         const MOST_THREADS: usize = 1024;
         match self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get)) {
             threads @ 1..=MOST_THREADS => Ok(Processor::new(threads)),

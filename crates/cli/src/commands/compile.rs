@@ -18,7 +18,7 @@ pub struct Compile {
     /// The folder to write
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
-    /// m1 to m5, with -pro, -max or -ultra [default: the device's, else m4]
+    /// m1 to m5, with -pro, -max or -ultra [default: the device's or this Mac's, else m4]
     #[arg(long, value_parser = parse::<Chip>)]
     chip: Option<Chip>,
     /// Samples to scale for: NAME=FILE.npy or FILE.npz, or a text file for a language model; may be repeated
@@ -34,7 +34,7 @@ pub struct Compile {
 impl Compile {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
         let simulated = if let Device::Sim(chip) = self.compute.device { chip } else { None };
-        let chip = self.chip.or(simulated).unwrap_or_default();
+        let chip = self.chip.or(simulated).unwrap_or_else(anekit::default_chip);
         let options = set(self.compute.options(terminal), self.function, Options::function);
         let compiled = anekit::compile(&self.model, &self.output, chip, &samples(&self.input)?, &options)?;
 

@@ -5,6 +5,7 @@ mod compile;
 mod generate;
 mod run;
 mod score;
+mod self_test;
 
 use std::str::FromStr;
 
@@ -16,12 +17,13 @@ pub use self::compile::Compile;
 pub use self::generate::Generate;
 pub use self::run::Run;
 pub use self::score::Score;
+pub use self::self_test::SelfTest;
 use crate::terminal::Terminal;
 
 /// The flags of every command that computes.
 #[derive(Args)]
 struct Compute {
-    /// auto, cpu, sim or sim:CHIP (m1 to m5, with -pro, -max or -ultra)
+    /// auto, ane, cpu, sim or sim:CHIP (m1 to m5, with -pro, -max or -ultra)
     #[arg(long, default_value = "auto", value_parser = parse::<Device>)]
     device: Device,
     /// Threads on the processor [default: all cores]
@@ -32,7 +34,8 @@ struct Compute {
 impl Compute {
     fn options(&self, terminal: &Terminal) -> Options {
         let progress = terminal.progress.clone();
-        let options = Options::new().device(self.device).on_event(move |event| progress.show(event));
+        let mut options = Options::new().device(self.device).on_event(move |event| progress.show(event));
+        options.settings_mut().self_test_command = SelfTest::command();
         set(options, self.threads, Options::threads)
     }
 }

@@ -167,11 +167,8 @@ fn stream<L: Lanes, const CHIP: bool>(
         }
         for vector in 0..per_line / L::N {
             let factor = x.factor(l, vector * L::N);
-            for index in 0..ABREAST {
-                partials[index].add::<CHIP>(
-                    factor,
-                    Vector::widen(l, format, &weights[index][line][vector * L::N * size..]),
-                );
+            for (partial, weights) in partials.iter_mut().zip(&weights) {
+                partial.add::<CHIP>(factor, Vector::widen(l, format, &weights[line][vector * L::N * size..]));
             }
         }
     }

@@ -8,6 +8,8 @@ use anekit_base::{Error, Result, files};
 
 use super::Cache;
 
+/// Raise this when the compiler's output changes within one version.
+const REVISION: &str = "1";
 const NAME_DIGITS: usize = 32;
 /// Smaller files are hashed every time.
 const LARGE: u64 = 4 << 20;
@@ -19,6 +21,7 @@ impl Key {
     pub fn new(kind: &str) -> Self {
         let mut key = Self(blake3::Hasher::new());
         key.add(env!("CARGO_PKG_VERSION"));
+        key.add(REVISION);
         key.add(kind);
         key
     }
@@ -47,7 +50,7 @@ impl Key {
         Ok(())
     }
 
-    pub(super) fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         self.0.finalize().to_hex()[..NAME_DIGITS].into()
     }
 }

@@ -16,7 +16,9 @@ pub use self::digest::Key;
 use self::manifest::Manifest;
 use crate::folder::CompiledFolder;
 
-/// Where compiled models are kept.
+pub(crate) const CACHE_VARIABLE: &str = "ANEKIT_CACHE";
+
+/// Where compiled models are kept, and what is known about this machine's engine.
 #[derive(Clone, Debug)]
 pub struct Cache {
     root: PathBuf,
@@ -44,7 +46,7 @@ impl Default for Cache {
         let below_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
         let caches = variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(below_home)));
         Self::at(
-            variable("ANEKIT_CACHE")
+            variable(CACHE_VARIABLE)
                 .unwrap_or_else(|| caches.unwrap_or_else(std::env::temp_dir).join("anekit")),
         )
     }
@@ -79,7 +81,9 @@ impl Cache {
     /// other files in the folder, stay.
     pub fn clear(&self) -> Result<u64> {
         let mut freed = 0;
-        for path in self.own_files("compiled")?.into_iter().chain(self.own_files("digests")?) {
+        for path in
+            [self.own_files("compiled")?, self.own_files("digests")?, self.own_files("engine")?].concat()
+        {
             let lock = File::open(path.with_extension("lock")).ok();
             let is_busy = lock
                 .as_ref()
@@ -121,45 +125,55 @@ impl Cache {
         if let Ok(folder) = open() {
             return Ok(folder);
         }
-        let _lock = self
-            .lock(&entry, reporter)
-            .map_err(|error| error.with_remedy("set ANEKIT_CACHE to a folder that you can write to"))?;
+        let _lock = lock(&entry, reporter)?;
         match open() {
             Ok(folder) => return Ok(folder),
             Err(error) if entry.exists() => {
                 reporter.notice(&format!("rebuilding a damaged cache entry ({})", error.cause()));
-                remove(&entry)?;
             }
             Err(_) => {}
         }
-        let staging = entry.with_extension("partial");
-        remove(&staging)?;
-        let built = files::create_folder(&staging)
-            .and_then(|()| fill(&staging))
-            .and_then(|()| Manifest::write(&staging, description))
-            .and_then(|()| fs::rename(&staging, &entry).map_err(|error| Error::io("write", &entry, &error)));
-        built.inspect_err(|_| _ = remove(&staging))?;
+        replace(&entry, |staging| {
+            files::create_folder(staging)
+                .and_then(|()| fill(staging))
+                .and_then(|()| Manifest::write(staging, description))
+        })?;
         CompiledFolder::open(&entry)
     }
 
-    /// The system releases the lock when its holder dies.
-    fn lock(&self, entry: &Path, reporter: &Reporter) -> Result<File> {
-        files::create_folder(&self.root.join("compiled"))?;
-        let path = entry.with_extension("lock");
-        let file = File::options().append(true).create(true).open(&path);
-        let acquire = |file: File| match file.try_lock() {
-            Ok(()) => Ok(file),
-            Err(fs::TryLockError::Error(error)) => Err(error),
-            Err(fs::TryLockError::WouldBlock) => {
-                reporter.send(Event::Working("waiting for another process that is compiling this model"));
-                file.lock().map(|()| file)
-            }
-        };
-        file.and_then(acquire).map_err(|error| Error::io("write", &path, &error))
+    /// The place of something that the `ane` device keeps.
+    pub(crate) fn engine_path(&self, key: &Key) -> PathBuf {
+        self.root.join("engine").join(key.name())
     }
 }
 
-fn remove(path: &Path) -> Result<()> {
+/// Keeps other processes from building `entry`. The system releases the lock when its holder dies.
+pub(crate) fn lock(entry: &Path, reporter: &Reporter) -> Result<File> {
+    let path = entry.with_extension("lock");
+    let acquire = |file: File| match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(fs::TryLockError::Error(error)) => Err(error),
+        Err(fs::TryLockError::WouldBlock) => {
+            reporter.send(Event::Working("waiting for another process that is compiling this model"));
+            file.lock().map(|()| file)
+        }
+    };
+    let open = || File::options().append(true).create(true).open(&path).and_then(acquire);
+    files::create_folder(entry.parent().unwrap_or(entry))
+        .and_then(|()| open().map_err(|error| Error::io("write", &path, &error)))
+        .map_err(|error| error.with_remedy(format!("set {CACHE_VARIABLE} to a folder that you can write to")))
+}
+
+/// Has `make` build a file or folder beside `entry`, and moves it there. The caller holds the [`lock`].
+pub(crate) fn replace(entry: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let staging = entry.with_extension("partial");
+    remove(entry).and_then(|()| remove(&staging))?;
+    make(&staging)
+        .and_then(|()| fs::rename(&staging, entry).map_err(|error| Error::io("write", entry, &error)))
+        .inspect_err(|_| _ = remove(&staging))
+}
+
+pub(crate) fn remove(path: &Path) -> Result<()> {
     match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(Error::io("remove", path, &error)),
         _ => Ok(()),

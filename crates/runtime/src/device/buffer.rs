@@ -5,12 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock, RwLockRead
 
 use anekit_base::Result;
 
-use super::{Device, PortLayout, lock};
-
-pub trait Memory: Send + Sync {
-    fn bytes(&self) -> &[u8];
-    fn bytes_mut(&mut self) -> &mut [u8];
-}
+use super::{Device, Memory, PortLayout, lock};
 
 struct Shared {
     layout: PortLayout,
@@ -50,34 +45,38 @@ impl Buffer {
 
     /// Shows `count` elements of a row, from `column` on.
     pub fn read<R>(&self, row: usize, column: usize, count: usize, read: impl FnOnce(&[u8]) -> R) -> R {
-        let (span, _idle) = (self.counted_span(row, column, count), self.wait_until_idle());
-        read(&self.for_device().bytes()[span])
+        let (_idle, memory) = (self.wait_until_idle(), self.for_device());
+        read(&memory.bytes()[self.counted(memory.layout().span(row, column, count))])
     }
 
     pub fn write(&self, row: usize, column: usize, count: usize, write: impl FnOnce(&mut [u8])) {
-        let (span, _idle) = (self.counted_span(row, column, count), self.wait_until_idle());
-        write(&mut self.for_device_mut().bytes_mut()[span]);
+        let (_idle, mut memory) = (self.wait_until_idle(), self.for_device_mut());
+        let span = self.counted(memory.layout().span(row, column, count));
+        write(&mut memory.bytes_mut()[span]);
     }
 
     /// Copies whole rows, given as (theirs, ours), from another buffer with rows like this one's.
     pub fn copy_rows(&self, other: &Self, rows: impl IntoIterator<Item = (usize, usize)>) {
         let width = self.layout().width;
-        assert!(!Arc::ptr_eq(&self.0, &other.0));
+        assert!(!self.same_as(other));
         assert_eq!((self.layout().dtype, width), (other.layout().dtype, other.layout().width));
         // Locking in the order of addresses keeps two opposite copies from waiting for each other.
         let (first, second) =
             if Arc::as_ptr(&self.0) < Arc::as_ptr(&other.0) { (self, other) } else { (other, self) };
         let _idle = (first.wait_until_idle(), second.wait_until_idle());
         let (from, mut to) = (other.for_device(), self.for_device_mut());
-        let (from, to) = (from.bytes(), to.bytes_mut());
+        let (source, target, from, to) = (from.layout(), to.layout(), from.bytes(), to.bytes_mut());
         for (theirs, ours) in rows {
-            to[self.counted_span(ours, 0, width)]
-                .copy_from_slice(&from[other.counted_span(theirs, 0, width)]);
+            to[self.counted(target.span(ours, 0, width))]
+                .copy_from_slice(&from[other.counted(source.span(theirs, 0, width))]);
         }
     }
 
-    fn counted_span(&self, row: usize, column: usize, count: usize) -> std::ops::Range<usize> {
-        let span = self.layout().span(row, column, count);
+    pub fn same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    fn counted(&self, span: std::ops::Range<usize>) -> std::ops::Range<usize> {
         self.0.host_bytes.fetch_add(span.len() as u64, Ordering::Relaxed);
         span
     }

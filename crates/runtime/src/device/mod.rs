@@ -1,6 +1,9 @@
 //! The device interface. It follows Apple's: compile, load, make buffers, evaluate, unload.
 
+pub mod ane;
 mod buffer;
+mod fences;
+mod memory;
 mod processor;
 mod request;
 
@@ -12,9 +15,10 @@ use anekit_compiler::Chip;
 pub use anekit_cpu::PortLayout;
 use anekit_ir::{Graph, Type};
 
-pub use self::buffer::{Buffer, Memory};
+pub use self::buffer::Buffer;
+pub use self::fences::Fences;
+pub use self::memory::Memory;
 pub use self::processor::Processor;
-pub(crate) use self::processor::mode_of;
 pub use self::request::{Loaded, QUEUE_DEPTH, Request, Ticket};
 
 #[derive(Clone, Debug)]
@@ -30,7 +34,8 @@ pub trait Device: Send + Sync {
     fn name(&self) -> String;
     /// The chip whose rules and arithmetic hold; `None` for fp32.
     fn chip(&self) -> Option<Chip>;
-    /// Fails if the device refuses the program. `peak` names an output that is allowed to overflow.
+    /// Fails if the device refuses the program. `peak` names the output that reports overflow; a
+    /// program without one is run as is.
     fn compile(&self, source: &Source, peak: Option<&str>) -> Result<Box<dyn Compiled>>;
     /// Zeroed memory that this device's programs read and write in place.
     fn allocate(&self, layout: &PortLayout) -> Result<Box<dyn Memory>>;
@@ -46,6 +51,20 @@ pub struct PortInfo {
     pub name: String,
     pub ty: Type,
     pub layout: PortLayout,
+    /// Its position among the graph's inputs or outputs.
+    pub position: usize,
+}
+
+impl PortInfo {
+    pub fn sorted(graph: &Graph, ports: &[anekit_ir::Port]) -> Vec<Self> {
+        let info = |(position, port): (usize, &anekit_ir::Port)| {
+            let ty = graph.ty(port.value).clone();
+            Self { name: port.name.clone(), layout: PortLayout::padded(&ty), ty, position }
+        };
+        let mut infos: Vec<Self> = ports.iter().enumerate().map(info).collect();
+        infos.sort_by(|a, b| a.name.cmp(&b.name));
+        infos
+    }
 }
 
 pub trait Program: Send + Sync {
@@ -62,7 +81,7 @@ pub type Completion = Box<dyn FnOnce(Result<()>) + Send>;
 pub trait Binding: Send + Sync {
     fn evaluate(&self) -> Result<()>;
     /// Returns at once. Evaluations run in the order given, and each calls `done` exactly once.
-    fn enqueue(self: Arc<Self>, done: Completion);
+    fn enqueue(self: Arc<Self>, fences: Fences, done: Completion);
 }
 
 /// The device for engine programs, and the processor for host steps.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use anekit_base::{Error, Result};
 
-use super::{Binding, Buffer, PortInfo, Program, lock};
+use super::{Binding, Buffer, Fences, PortInfo, Program, lock};
 
 /// Evaluations of one program that can be in flight, as on the chip.
 pub const QUEUE_DEPTH: usize = 127;
@@ -94,15 +94,22 @@ impl Request {
 
     /// Queues an evaluation. Blocks only while [`QUEUE_DEPTH`] are in flight.
     pub fn submit(&self) -> Ticket {
+        self.submit_between(Fences::default())
+    }
+
+    pub fn submit_between(&self, fences: Fences) -> Ticket {
         let room = self.queue.has_room.wait_while(lock(&self.queue.in_flight), |count| *count >= QUEUE_DEPTH);
         *room.unwrap_or_else(PoisonError::into_inner) += 1;
         let held = (Flight::begin(&self.buffers), Place(self.queue.clone()));
         let (sender, receiver) = sync_channel(1);
-        self.binding.clone().enqueue(Box::new(move |outcome| {
-            drop(held);
-            // Nobody is listening if the ticket was dropped.
-            let _ = sender.send(outcome);
-        }));
+        self.binding.clone().enqueue(
+            fences,
+            Box::new(move |outcome| {
+                drop(held);
+                // Nobody is listening if the ticket was dropped.
+                let _ = sender.send(outcome);
+            }),
+        );
         Ticket(receiver)
     }
 }

@@ -1,0 +1,89 @@
+//! Running a model on the device's own buffers: no copies between models, and queued runs.
+
+use std::sync::Arc;
+
+use anekit_runtime::device::Fences;
+use anekit_runtime::{Call, Pending, conform};
+
+use crate::{DType, Result, SharedEvent, Tensor};
+
+/// Memory on a device, for one port. Clones share it. Reads and writes wait until no run is using it.
+#[derive(Clone)]
+pub struct Buffer {
+    pub(crate) port: anekit_runtime::Port,
+    takes_nan: bool,
+}
+
+impl Buffer {
+    /// The shape of its tensor.
+    pub fn shape(&self) -> &[usize] {
+        &self.port.spec.shape
+    }
+
+    /// The type in which it stores elements: fp16 on the engine, whatever the port declares.
+    pub fn stored_dtype(&self) -> DType {
+        self.port.spec.stored
+    }
+
+    /// Fills it. The tensor is converted, unless a value would be lost.
+    pub fn write(&self, tensor: &Tensor) -> Result<()> {
+        let (spec, named) = (&self.port.spec, [(self.port.spec.name.clone(), tensor.0.clone())]);
+        conform(std::slice::from_ref(spec), &named, self.takes_nan)?
+            .iter()
+            .try_for_each(|tensor| self.port.write(tensor))
+    }
+
+    /// Its contents, in the port's declared type.
+    pub fn read(&self) -> Result<Tensor> {
+        self.port.read().map(Tensor)
+    }
+}
+
+/// A model bound to buffers, made by [`crate::Model::request`]. It can run any number of times.
+pub struct Request {
+    pub(crate) call: Arc<Call>,
+    pub(crate) takes_nan: bool,
+}
+
+impl Request {
+    /// The buffer of an input or output.
+    pub fn buffer(&self, port: &str) -> Result<Buffer> {
+        Ok(Buffer { port: self.call.port(port)?.clone(), takes_nan: self.takes_nan })
+    }
+
+    /// Runs after the queued runs that use the same buffers, and waits for the result.
+    pub fn run(&self) -> Result<()> {
+        self.call.run()
+    }
+
+    /// Queues a run, and blocks only while 127 of one program are in flight.
+    ///
+    /// Unless the model is run as is, each run's overflow check must be read before the next, so a
+    /// request first waits for its own last run: use several requests to fill the queue. A model with
+    /// host steps runs at once.
+    pub fn submit(&self) -> Ticket {
+        self.submit_between(None, None)
+    }
+
+    /// As [`Request::submit`], but the run starts only when `wait` has reached its value, and sets
+    /// `signal` to its value when it ends, even if it has failed.
+    pub fn submit_between(
+        &self,
+        wait: Option<(&SharedEvent, u64)>,
+        signal: Option<(&SharedEvent, u64)>,
+    ) -> Ticket {
+        let [wait, signal] = [wait, signal].map(|fence| fence.map(|(event, value)| (event.0.clone(), value)));
+        Ticket(self.call.submit(Fences { wait, signal }))
+    }
+}
+
+/// The outcome of a queued run.
+#[must_use = "a failed run shows only here"]
+pub struct Ticket(Pending);
+
+impl Ticket {
+    /// Waits for the run to end.
+    pub fn wait(self) -> Result<()> {
+        self.0.wait()
+    }
+}
