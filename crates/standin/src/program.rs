@@ -1,0 +1,90 @@
+//! Compiles every function of a MIL file for the simulator.
+
+use std::collections::BTreeSet;
+use std::ffi::CString;
+use std::fs;
+use std::path::Path;
+
+use anekit_base::{Error, ErrorKind, Result, files};
+use anekit_compiler::{Chip, Effect, findings};
+use anekit_cpu::{Executable, Mode};
+use anekit_formats::mil::{self, WeightFiles};
+use anekit_ir::{Graph, Type};
+
+pub struct Program {
+    pub functions: Vec<Function>,
+    /// The op of each statement as it is written, apart from `const`.
+    pub ops: Vec<CString>,
+}
+
+pub struct Function {
+    pub name: CString,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    pub executable: Executable,
+}
+
+pub struct Port {
+    pub name: CString,
+    pub dtype: CString,
+    pub ty: Type,
+}
+
+impl Program {
+    /// Weights are mapped from a copy in `snapshot`, so later changes to the originals have no effect.
+    pub fn compile(path: &Path, snapshot: Option<&Path>, chip: Chip) -> Result<Self> {
+        let text = files::read_text(path)?;
+        let syntax = mil::parse(&text)?;
+        let source = path.parent().unwrap_or(Path::new("."));
+        if let Some(snapshot) = snapshot {
+            copy(path, &snapshot.join("model.mil"))?;
+            for name in weight_files(&text) {
+                copy(&files::join_within(source, name)?, &files::join_within(snapshot, name)?)?;
+            }
+        }
+        let weights = WeightFiles::default();
+        let functions = syntax.functions.iter().map(|function| {
+            let name = function.name.text;
+            Function::new(
+                name,
+                &mil::read_str(&text, snapshot.unwrap_or(source), Some(name), &weights)?,
+                chip,
+            )
+        });
+        let ops = syntax.functions.iter().flat_map(|function| &function.statements).map(|line| line.op.text);
+        let ops = ops.filter(|op| *op != "const").map(c_string).collect();
+        Ok(Self { functions: functions.collect::<Result<_>>()?, ops })
+    }
+}
+
+impl Function {
+    fn new(name: &str, graph: &Graph, chip: Chip) -> Result<Self> {
+        if let Some(finding) = findings(graph, chip).find(|finding| finding.rule.effect == Effect::Refused) {
+            return Err(Error::new(ErrorKind::Refused, finding.describe(graph, chip), finding.rule.fix));
+        }
+        let port = |port: &anekit_ir::Port| {
+            let ty = graph.ty(port.value).clone();
+            Port { name: c_string(&port.name), dtype: c_string(ty.dtype.name()), ty }
+        };
+        Ok(Self {
+            name: c_string(name),
+            inputs: graph.inputs().iter().map(port).collect(),
+            outputs: graph.outputs().iter().map(port).collect(),
+            executable: Executable::new(graph, Mode::of(Some(chip)))?,
+        })
+    }
+}
+
+fn weight_files(text: &str) -> BTreeSet<&str> {
+    text.split("\"@model_path/").skip(1).filter_map(|rest| rest.split('"').next()).collect()
+}
+
+fn copy(from: &Path, to: &Path) -> Result<()> {
+    let folder = to.parent().unwrap_or(to);
+    fs::create_dir_all(folder).map_err(|error| Error::io("create", folder, &error))?;
+    fs::copy(from, to).map(drop).map_err(|error| Error::io("copy", from, &error))
+}
+
+pub fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', " ")).unwrap_or_default()
+}
