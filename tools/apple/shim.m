@@ -32,7 +32,7 @@ static BOOL is_used(Class class) {
 
 // A class's first message is not safe from two threads at once, so one thread sends them all beforehand.
 void anekit_shim_initialize_classes(void) {
-  [NSThread detachNewThreadSelector:@selector(class) toTarget:[NSObject class] withObject:nil];
+  [NSThread currentThread];
   int count = objc_getClassList(NULL, 0);
   Class *classes = calloc(count, sizeof(Class));
   count = objc_getClassList(classes, count);

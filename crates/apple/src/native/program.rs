@@ -1,8 +1,10 @@
 //! Loaded programs and their requests.
 
+use std::fs::{self, File};
 use std::path::{Component, Path};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use block2::RcBlock;
@@ -24,6 +26,20 @@ use crate::{Done, Failure, FailureKind, Files, Geometry, Route, StorageKind};
 static LOADING: Mutex<()> = Mutex::new(());
 /// The framework lets only two threads evaluate at once and fails the others; a second one gains nothing.
 static EVALUATING: Mutex<()> = Mutex::new(());
+
+/// The turn to load or unload. Other processes share the in-memory route's folders, so there it includes an
+/// advisory lock, which is done without if it cannot be had.
+fn loading_turn(route: Route) -> (Option<File>, MutexGuard<'static, ()>) {
+    let turn = lock(&LOADING);
+    let folder = (route == Route::InMemory).then(|| File::open(std::env::temp_dir()).ok()).flatten();
+    let start = Instant::now();
+    while let Some(Err(fs::TryLockError::WouldBlock)) = folder.as_ref().map(File::try_lock)
+        && start.elapsed() < timing().compile
+    {
+        thread::sleep(Duration::from_millis(5));
+    }
+    (folder, turn)
+}
 
 /// Must be dropped on a worker.
 enum Executable {
@@ -56,10 +72,10 @@ impl Loaded {
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        let executable = mem::ManuallyDrop::new(self.executable.take());
+        let (route, executable) = (self.route, mem::ManuallyDrop::new(self.executable.take()));
         let unload = move || {
             // A worker's caller may hold the turn already.
-            let _turn = (!threads::is_worker()).then(|| lock(&LOADING));
+            let _turn = (!threads::is_worker()).then(|| loading_turn(route));
             _ = threads::call_within("unloading a program", timing().compile, move || {
                 drop(mem::ManuallyDrop::into_inner(executable));
                 Ok(())
@@ -89,7 +105,7 @@ impl Program {
                 return Err(failed(format!("{} holds no file `{name}`", files.folder.display())));
             }
         }
-        let _turn = lock(&LOADING);
+        let _turn = loading_turn(route);
         threads::call_within("compiling and loading a program", timing().compile, move || {
             let describe = |(model, was_cached): (Arc<Model>, bool)| {
                 model.layout(&files).map(|layout| (Executable::Model(model, layout), was_cached))
@@ -292,7 +308,7 @@ impl Request {
     }
 
     /// Runs the program and waits for it. After a timeout, its outputs are refused by every evaluation for as
-    /// long as the chip may write to them.
+    /// long as the chip may write to them. It need not wait for queued evaluations.
     pub fn evaluate(&self) -> Result<(), Failure> {
         let flight = self.flight(None, None);
         let _turn = lock(&EVALUATING);

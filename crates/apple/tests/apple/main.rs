@@ -1,0 +1,7 @@
+//! The API on the stand-in framework. Run it with `tools/apple/stand-in`.
+#![cfg(target_os = "linux")]
+
+mod faults;
+mod fixture;
+mod queueing;
+mod routes;
