@@ -25,6 +25,7 @@ pub use matmul::matmul;
 pub use memory::Floats;
 pub use pool::Pool;
 pub use rows::{Reduction, reduce, rms_norm, softmax};
+pub use simd::simd_name;
 
 /// How a kernel computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -70,6 +70,19 @@ impl Simd {
     }
 }
 
+/// The instruction set that the kernels use on this processor.
+pub fn simd_name() -> &'static str {
+    match Simd::available()[0] {
+        #[cfg(target_arch = "x86_64")]
+        Simd::Avx512(_) => "AVX-512",
+        #[cfg(target_arch = "x86_64")]
+        Simd::Avx2(_) => "AVX2",
+        #[cfg(target_arch = "aarch64")]
+        Simd::Neon(_) => "NEON",
+        Simd::Portable(_) => "portable",
+    }
+}
+
 /// Compiles `$body` once for each instruction set, and runs the one that `$simd` names.
 macro_rules! with_lanes {
     ($simd:expr, |$lanes:ident| $body:expr) => {{

@@ -1,0 +1,144 @@
+//! A small program with its inputs, and how two devices' results for it are compared.
+
+use std::sync::Arc;
+
+use anekit_base::Result;
+use anekit_ir::{Builder, DType, Graph, Tensor, Type, Value};
+
+use super::report::{Difference, Figures, Number, Status};
+use crate::device::{Buffer, Device, Loaded, Source};
+
+/// Three times the worst error reported for the chip's activation tables (ane-guide, chapter 3).
+const TOLERANCE: f32 = 0.02;
+
+/// A program with one output.
+pub struct Trial {
+    pub graph: Arc<Graph>,
+    /// In the graph's order, in fp16.
+    pub inputs: Vec<Tensor>,
+}
+
+impl Trial {
+    pub fn new(
+        inputs: Vec<Tensor>,
+        body: impl FnOnce(&mut Builder, &[Value]) -> Result<Value>,
+    ) -> Result<Self> {
+        let mut b = Builder::new();
+        let ports = inputs.iter().zip(["x", "y"]).map(|(tensor, name)| b.input(name, tensor.ty().clone()));
+        let ports = ports.collect::<Result<Vec<_>>>()?;
+        let result = body(b.label("check"), &ports)?;
+        b.output("result", result)?;
+        Ok(Self { graph: Arc::new(b.finish()), inputs })
+    }
+
+    /// Runs it as is, so that nothing moves to the host.
+    pub fn run(&self, device: &dyn Device) -> Result<Vec<f32>> {
+        let loaded = Loaded::new(device.compile(&Source::Graph(self.graph.clone()), None)?.load()?);
+        let output = Buffer::new(device, loaded.program().outputs()[0].layout, Arc::default())?;
+        let request = loaded.request(|port| {
+            if port.name == self.graph.outputs()[0].name {
+                return Ok(output.clone());
+            }
+            // As bytes, since a conversion would change the bits of some NaNs.
+            let (buffer, width) = (Buffer::new(device, port.layout, Arc::default())?, port.layout.width);
+            let rows = self.inputs[port.position].bytes().chunks(width * port.layout.element_bytes());
+            for (row, bytes) in rows.enumerate() {
+                buffer.write(row, 0, width, |target| target.copy_from_slice(bytes));
+            }
+            Ok(buffer)
+        })?;
+        request.evaluate()?;
+        Ok(output.for_device().to_f32())
+    }
+}
+
+pub struct Standard {
+    pub bit_for_bit: bool,
+    /// Errors of smaller values are taken relative to this. `None` for the results' root mean square.
+    pub usual_size: Option<f32>,
+    /// The outputs at which little is known of the chip, and which no healthy model meets. May be empty.
+    pub at_limits: Vec<bool>,
+    /// For an activation, each output's input.
+    pub arguments: Vec<f32>,
+}
+
+impl Standard {
+    pub const EXACT: Self =
+        Self { bit_for_bit: true, usual_size: None, at_limits: Vec::new(), arguments: Vec::new() };
+    pub const NEAR: Self =
+        Self { bit_for_bit: false, usual_size: None, at_limits: Vec::new(), arguments: Vec::new() };
+
+    /// Gives the status, whether the result is wrong, and the figures.
+    pub fn judge(&self, expected: &[f32], found: &[f32]) -> (Status, bool, Figures) {
+        let usual_size = self
+            .usual_size
+            .unwrap_or_else(|| length(expected.iter().copied()) / (expected.len() as f32).sqrt());
+        let (mut differing, mut worst, mut worst_at_limits) = (0, None::<Difference>, None);
+        for (index, (&expected, &found)) in expected.iter().zip(found).enumerate() {
+            if expected.to_bits() == found.to_bits() {
+                continue;
+            }
+            differing += 1;
+            let error = (found - expected).abs() / expected.abs().max(usual_size);
+            let error = if error.is_nan() { f32::INFINITY } else { error };
+            let slot =
+                if self.at_limits.get(index) == Some(&true) { &mut worst_at_limits } else { &mut worst };
+            if slot.is_none_or(|known| error > known.error.0) {
+                *slot = Some(Difference {
+                    error: Number(error),
+                    index,
+                    input: self.arguments.get(index).copied().map(Number),
+                    expected: Number(expected),
+                    found: Number(found),
+                });
+            }
+        }
+        let is_far = |worst: Option<Difference>| worst.is_some_and(|worst| worst.error.0 > TOLERANCE);
+        let differs = is_far(worst) || is_far(worst_at_limits) || self.bit_for_bit && differing > 0;
+        let figures = Figures {
+            bit_for_bit: self.bit_for_bit,
+            tolerance: TOLERANCE,
+            elements: expected.len(),
+            differing,
+            worst,
+            worst_at_limits,
+        };
+        (if differs { Status::Differs } else { Status::Passed }, is_far(worst), figures)
+    }
+}
+
+pub fn length(values: impl Iterator<Item = f32>) -> f32 {
+    values.map(|value| value * value).sum::<f32>().sqrt()
+}
+
+pub fn halves(shape: &[usize], value: impl Fn(usize) -> f64) -> Tensor {
+    Tensor::from_values(Type::new(DType::Fp16, shape), (0..shape.iter().product()).map(value))
+}
+
+/// A value between -1 and 1 that looks random, and is the same on every machine (SplitMix64).
+pub fn noise(seed: u64, index: usize) -> f64 {
+    let mut bits = ((seed << 32) + index as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    (bits >> 40) as f64 / f64::from(1 << 23) - 1.0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_large_errors_away_from_the_limits_are_wrong() {
+        let judged = |bit_for_bit, found: [f32; 2]| {
+            let standard = Standard { bit_for_bit, at_limits: vec![false, true], ..Standard::NEAR };
+            let (status, wrong, figures) = standard.judge(&[1.0, 2.0], &found);
+            (status, wrong, figures.differing)
+        };
+        assert_eq!(judged(true, [1.0, 2.0]), (Status::Passed, false, 0));
+        assert_eq!(judged(true, [1.001, 2.0]), (Status::Differs, false, 1));
+        assert_eq!(judged(false, [1.001, 2.0]), (Status::Passed, false, 1));
+        assert_eq!(judged(false, [1.0, f32::INFINITY]), (Status::Differs, false, 1));
+        assert_eq!(judged(false, [1.5, 2.0]), (Status::Differs, true, 1));
+        assert_eq!(judged(false, [f32::NAN, 2.0]), (Status::Differs, true, 1));
+    }
+}
