@@ -34,6 +34,8 @@ enum Command {
     Run(commands::Run),
     /// Write a model's engine programs, and all that running them needs, to a folder
     Compile(commands::Compile),
+    /// Test this machine's Neural Engine against the simulator, op by op
+    Doctor(commands::Doctor),
     /// List or clear the cache of compiled models
     Cache(commands::Cache),
     #[command(hide = true)]
@@ -57,6 +59,9 @@ fn main() -> ExitCode {
         Command::Score(command) => command.execute(&terminal),
         Command::Run(command) => command.execute(&terminal),
         Command::Compile(command) => command.execute(&terminal),
+        Command::Doctor(command) => {
+            return command.execute(&terminal).unwrap_or_else(|error| fail(&terminal, &error));
+        }
         Command::Cache(command) => command.execute(&terminal),
         Command::SelfTest(command) => command.execute(&terminal),
     };

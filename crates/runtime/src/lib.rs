@@ -4,6 +4,7 @@ pub mod cache;
 mod calibration;
 mod call;
 pub mod device;
+pub mod doctor;
 pub mod folder;
 mod inputs;
 mod model;

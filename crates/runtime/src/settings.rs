@@ -67,6 +67,8 @@ pub struct Settings {
     pub threads: Option<usize>,
     pub cache: Cache,
     pub reporter: Reporter,
+    /// The one route that the `ane` device may take; without it, `ANEKIT_ROUTE` or any.
+    pub route: Option<anekit_apple::Route>,
     /// Whether the `ane` device takes a new program's first result without comparing it with the simulator's.
     pub skips_comparison: bool,
     /// A command that, given a route's name, prints what `self_test_here` gives. If it is empty the

@@ -8,7 +8,10 @@ mod ops;
 mod probes;
 mod queue;
 mod random;
+mod requests;
 mod scaling;
 mod seeded;
+#[cfg(feature = "stand-in")]
+mod stand_in;
 mod support;
 mod threads;

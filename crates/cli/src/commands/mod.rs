@@ -2,6 +2,7 @@
 
 mod cache;
 mod compile;
+mod doctor;
 mod generate;
 mod run;
 mod score;
@@ -14,6 +15,7 @@ use clap::Args;
 
 pub use self::cache::Cache;
 pub use self::compile::Compile;
+pub use self::doctor::Doctor;
 pub use self::generate::Generate;
 pub use self::run::Run;
 pub use self::score::Score;

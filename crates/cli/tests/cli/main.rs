@@ -4,8 +4,11 @@ mod bad_input;
 mod cache;
 mod checkpoints;
 mod commands;
+mod doctor;
 mod downloads;
 mod generation;
 mod overflow;
 mod real_model;
 mod sandbox;
+#[cfg(feature = "stand-in")]
+mod stand_in;

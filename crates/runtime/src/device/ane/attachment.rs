@@ -1,7 +1,8 @@
 //! Joins buffers to a loaded program, with the strides that it reports. A buffer is used in place
 //! where it can be, and otherwise copied through storage of the attachment's own.
 
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use anekit_apple::{Engine, Geometry, HostAccess, Program, Request, Route, Storage};
 use anekit_base::Result;
@@ -13,7 +14,9 @@ pub struct Attachment {
     pub request: Request,
     staged: Mutex<Vec<Staged>>,
     /// Whether every buffer is used in place.
-    pub is_direct: bool,
+    is_direct: bool,
+    /// Shared by a loaded program's attachments.
+    has_run: Arc<AtomicBool>,
 }
 
 struct Staged {
@@ -67,6 +70,7 @@ impl Attachment {
         engine: &Engine,
         route: Route,
         program: &Program,
+        has_run: Arc<AtomicBool>,
         inputs: &[Buffer],
         outputs: &[Buffer],
     ) -> Result<Self> {
@@ -89,7 +93,12 @@ impl Attachment {
         };
         let (inputs, outputs) = (storages(inputs, false)?, storages(outputs, true)?);
         let request = program.request(&inputs, &outputs).map_err(failed)?;
-        Ok(Self { request, is_direct: staged.is_empty(), staged: Mutex::new(staged) })
+        Ok(Self { request, has_run, is_direct: staged.is_empty(), staged: Mutex::new(staged) })
+    }
+
+    /// Only a blocking run finds out whether the driver wants surfaces of one size, so that comes first.
+    pub fn can_queue(&self, with_events: bool) -> bool {
+        self.is_direct && self.has_run.load(Relaxed) && self.request.can_enqueue(with_events)
     }
 
     pub fn evaluate(&self) -> Result<()> {
@@ -101,6 +110,7 @@ impl Attachment {
             });
         }
         self.request.evaluate().map_err(failed)?;
+        self.has_run.store(true, Relaxed);
         for Staged { buffer, geometry, access, .. } in staged.iter().filter(|port| port.is_output) {
             let mut memory = buffer.for_device_mut();
             let (layout, ours) = (memory.layout(), memory.bytes_mut());

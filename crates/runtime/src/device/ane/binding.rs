@@ -95,8 +95,7 @@ impl EngineBinding {
         match &*prepared.strategy {
             Strategy::Engine { resident, is_trusted } if is_trusted.load(Relaxed) => {
                 let attachment = resident.attach(&prepared.seat, &self.inputs, &self.outputs)?;
-                Ok((attachment.is_direct && attachment.request.can_enqueue(with_events))
-                    .then_some(attachment))
+                Ok(attachment.can_queue(with_events).then_some(attachment))
             }
             _ => Ok(None),
         }

@@ -56,7 +56,11 @@ impl NeuralEngine {
 
     /// Fails unless some route has passed its self-test, now or earlier on this chip and OS build.
     pub fn open(settings: &Settings, host: Processor) -> Result<Self> {
-        let device = Self::untested(settings, host, forced_route()?)?;
+        let device = Self::untested(
+            settings,
+            host,
+            settings.route.map_or_else(forced_route, |route| Ok(Some(route)))?,
+        )?;
         let mut reasons = Vec::new();
         for route in device.0.routes() {
             match device.0.verdict(route)? {
@@ -114,6 +118,11 @@ impl NeuralEngine {
         self.0.notes.forget(&self_test::topic(route))?;
         self_test::verdict(&self.0, route)
     }
+
+    /// Notes that a route passes its self-test, which it has just done with another cache.
+    pub(crate) fn take_as_tested(&self, route: Route) -> Result<()> {
+        self.0.notes.write(&self_test::topic(route), self_test::PASSED)
+    }
 }
 
 impl Context {
@@ -170,7 +179,7 @@ impl Device for NeuralEngine {
     }
 }
 
-fn forced_route() -> Result<Option<Route>> {
+pub(crate) fn forced_route() -> Result<Option<Route>> {
     let name = std::env::var_os(ROUTE_VARIABLE).filter(|name| !name.is_empty());
     let route = |name: std::ffi::OsString| {
         let unknown = || {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anekit_apple::{Engine, Failure, FailureKind, Files, Program, Route};
 use anekit_base::{Event, Reporter, Result};
@@ -13,6 +13,7 @@ use crate::device::{Buffer, PortLayout, lock};
 
 /// Loads have been seen to fail from about 85 programs on.
 const MOST_LOADED: usize = 64;
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Held while loading or evicting, which Apple's daemon does one at a time anyway.
 static LOADER: Mutex<Loader> = Mutex::new(Loader { loaded: Vec::new(), last_refusal: None });
@@ -42,6 +43,7 @@ pub struct Resident {
 struct Loaded {
     program: Program,
     seats: Vec<Weak<Seat>>,
+    has_run: Arc<AtomicBool>,
 }
 
 impl Resident {
@@ -85,8 +87,9 @@ impl Resident {
             loader.load(self).map_err(failed)?;
         }
         let mut loaded = lock(&self.loaded);
-        let Loaded { program, seats } = loaded.as_mut().expect("only the loader evicts");
-        let attachment = Arc::new(Attachment::new(self.engine, self.route, program, inputs, outputs)?);
+        let Loaded { program, seats, has_run } = loaded.as_mut().expect("only the loader evicts");
+        let attachment =
+            Arc::new(Attachment::new(self.engine, self.route, program, has_run.clone(), inputs, outputs)?);
         seats.retain(|seat| seat.strong_count() > 0);
         seats.push(Arc::downgrade(seat));
         Ok(lock(seat).insert(attachment).clone())
@@ -145,11 +148,19 @@ impl Loader {
             resident.reporter.send(Event::Working("waiting for Apple's compiler to recover from a refusal"));
             std::thread::sleep(rest);
         }
+        let mut may_retry = true;
         let program = loop {
             match resident.engine.load(resident.route, &resident.files) {
                 Ok(program) => break program,
                 // Other processes and frameworks draw on the same pool.
                 Err(failure) if failure.kind == FailureKind::NoResources && self.evict_one() => {}
+                // Some failures pass by themselves, and newer systems mark them "transient; retry".
+                Err(failure)
+                    if matches!(failure.kind, FailureKind::Failed | FailureKind::NoResources)
+                        && std::mem::take(&mut may_retry) =>
+                {
+                    std::thread::sleep(RETRY_PAUSE);
+                }
                 Err(failure) => {
                     self.last_refusal = (failure.kind == FailureKind::Refused).then(Instant::now);
                     return Err(failure);
@@ -158,7 +169,7 @@ impl Loader {
         };
         resident.check_ports(&program)?;
         let was_cached = program.was_cached();
-        *lock(&resident.loaded) = Some(Loaded { program, seats: Vec::new() });
+        *lock(&resident.loaded) = Some(Loaded { program, seats: Vec::new(), has_run: Arc::default() });
         resident.touch();
         self.loaded.push(Arc::downgrade(resident));
         Ok(was_cached)

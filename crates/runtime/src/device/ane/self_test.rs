@@ -17,7 +17,7 @@ use crate::Settings;
 use crate::cache::CACHE_VARIABLE;
 use crate::device::{Buffer, PortInfo, Source};
 
-const PASSED: &str = "passed";
+pub const PASSED: &str = "passed";
 const ROWS: usize = 6;
 const DEPTH: usize = 5;
 const COLUMNS: usize = 7;

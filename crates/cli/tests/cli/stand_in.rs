@@ -1,0 +1,119 @@
+//! The command on the stand-in for Apple's frameworks, with faults that are there from the start.
+
+use std::process::Output;
+
+use serde_json::Value;
+
+use crate::sandbox::{Sandbox, assert_failure, report, stderr};
+
+const ROUTES: [&str; 3] = ["client", "in-memory", "e5rt"];
+const GENERATE: &str =
+    "generate model --raw --prompt-file prompt.txt --ignore-eos --temperature 0 --max-tokens 12 --json";
+
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::with("tied");
+    sandbox.write("prompt.txt", "w10 w11 w12 w13 w14 w15 w16 w17");
+    sandbox
+}
+
+fn generate(sandbox: &Sandbox, device: &str, route: &str, faults: &str) -> Output {
+    let mut command = sandbox.command(&format!("{GENERATE} --device {device}"));
+    command
+        .env("ANEKIT_ROUTE", route)
+        .env("STAND_IN_FAULTS", faults)
+        .env("ANEKIT_STAND_IN_TIMING", "2000,2000,10");
+    command.output().unwrap()
+}
+
+fn tokens(sandbox: &Sandbox, device: &str) -> Value {
+    report(&generate(sandbox, device, "", ""))["tokens"].take()
+}
+
+#[test]
+fn each_route_generates_the_tokens_of_the_simulator() {
+    let sandbox = sandbox();
+    let expected = tokens(&sandbox, "sim");
+    for route in ROUTES {
+        let output = generate(&sandbox, "ane", route, "");
+        let answer = report(&output);
+        assert_eq!((&answer["tokens"], &answer["device"]), (&expected, &"ane:m4 (stand-in)".into()));
+        assert!(
+            stderr(&output).contains(&format!("testing the {route} route"))
+                && !stderr(&output).contains("note:")
+        );
+        assert!(
+            !stderr(&generate(&sandbox, "auto", route, "")).contains("testing"),
+            "the self-test is remembered"
+        );
+    }
+    assert_failure(&generate(&sandbox, "ane", "usb", ""), 2, &["usb", "in-memory"]);
+}
+
+#[test]
+fn a_route_that_fails_its_self_test_is_passed_over() {
+    for (fault, symptom) in [
+        ("crash-load", "crashed"),
+        ("stale-weights", "kept the old ones"),
+        ("wrong-over=0", "wrong numbers"),
+        ("no-without-error", "e5rt"),
+        ("hang-evaluate", "e5rt"),
+        ("refuse=matmul", "e5rt"),
+    ] {
+        let (sandbox, faults) = (sandbox(), format!("{fault}@e5rt"));
+        assert_eq!(
+            report(&generate(&sandbox, "ane", "", &faults))["tokens"],
+            tokens(&sandbox, "sim"),
+            "{fault}"
+        );
+        assert_failure(&generate(&sandbox, "ane", "e5rt", ""), 1, &["self-test", symptom, "doctor"]);
+    }
+}
+
+#[test]
+fn a_changed_selector_closes_its_route_only() {
+    for fault in ["missing=compileModel:options:qos:error:", "wrong-encoding=loadModel:options:qos:error:"] {
+        let sandbox = sandbox();
+        assert_failure(&generate(&sandbox, "ane", "client", fault), 1, &["Model:options:qos:error:"]);
+        assert_eq!(report(&generate(&sandbox, "ane", "", fault))["tokens"], tokens(&sandbox, "sim"));
+    }
+}
+
+#[test]
+fn without_a_working_route_auto_says_that_it_takes_the_cpu_and_ane_fails() {
+    for fault in ["no-engine", "crash-load", "stale-weights"] {
+        let sandbox = sandbox();
+        let output = generate(&sandbox, "auto", "", fault);
+        assert_eq!(
+            (&report(&output)["device"], &report(&output)["tokens"]),
+            (&"cpu".into(), &tokens(&sandbox, "cpu"))
+        );
+        assert_eq!(stderr(&output).matches("note: running on cpu").count(), 1);
+        assert_failure(&generate(&sandbox, "ane", "", fault), 1, &["stand-in", "doctor"]);
+    }
+}
+
+#[test]
+fn a_decoder_survives_refusals_wrong_results_and_mixed_routes() {
+    for (faults, notice) in [
+        ("refuse=sigmoid", "runs on the host"),
+        ("wrong-over=30", "differs from the simulator"),
+        ("wrong-over=30@e5rt,row-alignment=128,plane-padding", "the e5rt route"),
+    ] {
+        let sandbox = sandbox();
+        let output = generate(&sandbox, "ane", "", faults);
+        assert_eq!(report(&output)["tokens"], tokens(&sandbox, "sim"), "{faults}");
+        assert!(stderr(&output).contains(notice), "{}", stderr(&output));
+        assert!(
+            !stderr(&generate(&sandbox, "ane", "", faults)).contains("gave up"),
+            "{faults} is remembered"
+        );
+    }
+}
+
+#[test]
+fn an_overflow_on_the_engine_is_named() {
+    let sandbox = Sandbox::with_program();
+    anekit::Tensor::from_f32(&[1, 4], &[30000.0; 4]).unwrap().write_npy(sandbox.path("x.npy")).unwrap();
+    sandbox.succeeds("compile model.mil -o out");
+    sandbox.fails("run out --input x=x.npy --input z=z.npy --device ane", 1, &["mul `p`", "120000"]);
+}
