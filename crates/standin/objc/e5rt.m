@@ -75,7 +75,7 @@ enum { NeuralEngineOnly = 4 };
     Loaded *program;
     Binding bound, encoded;
     size_t portsRetained[2];
-    bool swapsPorts, wasEncoded, isEncoded;
+    bool swapsPorts, isEncoded;
 }
 @end
 @implementation E5Operation
@@ -154,11 +154,15 @@ RELEASE_FUNCTION(precompiled_compute_op_create_options, E5OperationOptions)
 RELEASE_FUNCTION(execution_stream_operation, E5Operation)
 RELEASE_FUNCTION(io_port, E5Port)
 RELEASE_FUNCTION(buffer_object, E5Buffer)
-RELEASE_FUNCTION(execution_stream, E5Stream)
 
-// The code tells nothing; the text goes to stderr.
+static __thread char lastError[512];
+
+const char *e5rt_get_last_error_message(void) { return lastError; }
+
+// The code tells nothing.
 static int64_t Reject(const char *text) {
-    fprintf(stderr, "E5RT (stand-in): %s\n", text);
+    snprintf(lastError, sizeof lastError, "E5RT (stand-in): %s", text);
+    fprintf(stderr, "%s\n", lastError);
     return 1;
 }
 
@@ -208,8 +212,8 @@ int64_t e5rt_e5_compiler_compile(void *compiler, const char *file, void *handle,
     NSError *error;
     if (!Compile(path, options->recompiles ? nil : key, E5rt, &compiled, &error)) return RejectWith(error);
     if (!compiled && !(compiled = Cached(key))) return Reject("the bundle has gone");
-    MakeFolder(
-        [NSString stringWithFormat:@"%@/com.apple.e5rt.e5bundlecache/stand-in/%@", folder, TextDigest(path)]);
+    MakeFolder([NSString stringWithFormat:@"%@/com.apple.e5rt.e5bundlecache/stand-in/%@.bundle/main/main_%s",
+                                          folder, TextDigest(path), Fault("on-cpu", E5rt) ? "bnns" : "ane"]);
     E5Library *library = NewChild([E5Library class], compiled);
     library->key = [key retain];
     return Issue(library, out);
@@ -322,22 +326,31 @@ int64_t e5rt_execution_stream_encode_operation(void *streamHandle, void *handle)
     if (operation->isEncoded) return Reject("the operation is encoded already");
     if (!HasBuffers(operation, &operation->bound)) return Reject("a port has no buffer");
     operation->encoded = operation->bound;
-    operation->wasEncoded = operation->isEncoded = true;
+    operation->isEncoded = true;
     if (!stream->parent) stream->parent = [NSMutableArray new];
     [stream->parent addObject:operation];
     return 0;
 }
 
+// Makes its operations ready to be encoded again, and fails if one was prepared while it was in the stream.
 int64_t e5rt_execution_stream_reset(void *stream) {
     NSMutableArray *operations = LIVE(E5Stream, stream)->parent;
+    for (E5Operation *operation in operations) {
+        if (!operation->isEncoded) return Reject("an operation of the stream is not encoded");
+        operation->isEncoded = false;
+    }
     [operations removeAllObjects];
-    return operations ? 0 : Reject("the stream has never been encoded");
+    return 0;
+}
+
+int64_t e5rt_execution_stream_release(void **stream) {
+    if (e5rt_execution_stream_reset(*stream)) Die("releasing this stream throws a C++ exception");
+    return Revoke(stream, [E5Stream class]);
 }
 
 int64_t e5rt_execution_stream_operation_prepare_op_for_encode(void *handle) {
-    E5Operation *operation = LIVE(E5Operation, handle);
-    operation->isEncoded = false;
-    return operation->wasEncoded ? 0 : Reject("the operation has never been encoded");
+    LIVE(E5Operation, handle)->isEncoded = false;
+    return 0;
 }
 
 static int64_t Execute(void *stream) {

@@ -22,6 +22,7 @@ static const struct {
     {"interleave"},
     {"no-engine"},
     {"no-without-error"},
+    {"on-cpu"},
     {"plane-padding"},
     {"stale-cache"},
     {"stale-weights"},

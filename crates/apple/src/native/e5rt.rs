@@ -1,24 +1,42 @@
 //! The e5rt route. All of it runs on workers.
 
-use std::ffi::CString;
-use std::ptr;
+use std::ffi::{CStr, CString, c_void};
+use std::path::Path;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::{fs, mem};
 
 use super::foundation::path_text;
 use super::model::MIL_FILE;
 use super::scratch::Scratch;
 use super::storage::Memory;
 use super::{Storage, failed, frameworks};
-use crate::tables::functions::{Handle, Release, Status};
+use crate::tables::functions::{Handle, LAST_ERROR, LastError, Release, Status};
 use crate::{Failure, FailureKind, Files};
 
-/// Any other bit would allow a silent fall back to the CPU or the GPU.
+/// Any other bit would invite a silent fall back to the CPU or the GPU.
 const ONLY_NEURAL_ENGINE: u64 = 4;
+/// A bundle has a folder `<function>_<backend>` for each backend that the compiler chose.
+const OTHER_BACKENDS: [&str; 3] = ["_bnns", "_classic_cpu", "_mps_graph"];
+
+/// Why this thread's last call failed.
+fn last_error() -> Option<String> {
+    let address = frameworks::get(&frameworks::ESPRESSO).ok()?.function(LAST_ERROR).ok()?;
+    // SAFETY: this is the function's type. It gives null or this thread's own C string, copied at once.
+    let text = unsafe {
+        let text = mem::transmute::<NonNull<c_void>, LastError>(address)();
+        (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().trim().to_owned())
+    };
+    text.filter(|text| !text.is_empty())
+}
 
 fn check(name: &str, status: Status) -> Result<(), Failure> {
     match status {
         0 => Ok(()),
-        _ => Err(failed(format!("e5rt_{name} returned {status}; e5rt prints its reasons to standard error"))),
+        _ => {
+            let why = last_error().unwrap_or_else(|| "e5rt prints its reasons to standard error".into());
+            Err(failed(format!("e5rt_{name} returned {status}: {why}")))
+        }
     }
 }
 
@@ -77,6 +95,31 @@ fn meaning(kind: FailureKind, meaning: &str) -> impl Fn(Failure) -> Failure {
     move |failure| Failure::new(kind, format!("{failure} ({meaning})"))
 }
 
+fn names_below(folder: &Path) -> Vec<String> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        names.push(entry.file_name().to_string_lossy().into());
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            names.extend(names_below(&entry.path()));
+        }
+    }
+    names
+}
+
+/// The device mask permits the engine, and only the bundle says what was chosen. A bundle that names no known
+/// backend passes, so that a new layout does not close the route.
+fn check_placement(bundles: &Path) -> Result<(), Failure> {
+    let names = names_below(bundles);
+    let uses_engine = names.iter().any(|name| name.ends_with("_ane") || name.ends_with(".anehash"));
+    match names.iter().find(|name| OTHER_BACKENDS.iter().any(|backend| name.contains(backend))) {
+        Some(other) if !uses_engine => Err(Failure::new(
+            FailureKind::Refused,
+            format!("e5rt compiled the program for the CPU or the GPU (`{other}`), not for the engine"),
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// A loaded function and its stream. The fields are in the order of release.
 pub struct Operation {
     stream: Resource,
@@ -89,15 +132,7 @@ pub struct Operation {
     _function: Resource,
     _library: Resource,
     _bundles: Scratch,
-    state: State,
-}
-
-/// Resetting and preparing are needed after an encode, and fail before one.
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Bindable,
-    Encoded,
-    Reset,
+    is_encoded: bool,
 }
 
 impl Operation {
@@ -122,6 +157,7 @@ impl Operation {
             program_library_release
         )
         .map_err(meaning(FailureKind::Refused, "Apple's compiler rejects the program"))?;
+        check_placement(bundles.path())?;
         let function = create!(
             out => program_library_retain_program_function(library.handle, name.as_ptr(), out),
             program_function_release
@@ -163,7 +199,7 @@ impl Operation {
             _function: function,
             _library: library,
             _bundles: bundles,
-            state: State::Bindable,
+            is_encoded: false,
         })
     }
 
@@ -172,27 +208,25 @@ impl Operation {
         let is_bound = |(buffer, storage): (&Option<Arc<Memory>>, &Storage)| {
             buffer.as_ref().is_some_and(|buffer| Arc::ptr_eq(buffer, storage.memory()))
         };
-        if self.state != State::Encoded || !self.buffers.iter().zip(storages).all(is_bound) {
+        if !self.is_encoded || !self.buffers.iter().zip(storages).all(is_bound) {
             self.bind(storages)?;
         }
         e5rt!(execution_stream_execute_sync(self.stream.handle))
     }
 
     fn bind(&mut self, storages: &[Storage]) -> Result<(), Failure> {
-        if self.state == State::Encoded {
+        // Reset, bind, encode is what Apple's own callers do. `prepare_op_for_encode` is not needed, and is
+        // reported to leave a stream whose release ends the process.
+        if self.is_encoded {
             e5rt!(execution_stream_reset(self.stream.handle))?;
-            self.state = State::Reset;
-        }
-        if self.state == State::Reset {
-            e5rt!(execution_stream_operation_prepare_op_for_encode(self.operation.handle))?;
-            self.state = State::Bindable;
+            self.is_encoded = false;
         }
         for ((port, buffer), storage) in self.ports.iter().zip(&mut self.buffers).zip(storages) {
             e5rt!(io_port_bind_buffer_object(port.handle, storage.memory().handle()))?;
             *buffer = Some(storage.memory().clone());
         }
         e5rt!(execution_stream_encode_operation(self.stream.handle, self.operation.handle))?;
-        self.state = State::Encoded;
+        self.is_encoded = true;
         Ok(())
     }
 }

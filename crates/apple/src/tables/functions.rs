@@ -10,6 +10,9 @@ type Text = *const c_char;
 /// Zero for success. Sources declare 32 or 64 bits; the low 32 are right either way.
 pub type Status = i32;
 pub type Release = unsafe extern "C-unwind" fn(Out) -> Status;
+/// Gives the text of the calling thread's last failure. The route works without it, so no table has it.
+pub const LAST_ERROR: &str = "e5rt_get_last_error_message";
+pub type LastError = unsafe extern "C-unwind" fn() -> Text;
 
 macro_rules! functions {
     ($table:ident, $prefix:literal: $($name:ident($($argument:ty),*) -> $result:ty;)*) => {
@@ -69,7 +72,6 @@ functions! { E5rt, "e5rt_":
     execution_stream_operation_create_precompiled_compute_operation_with_options(Out, Handle) -> Status;
     execution_stream_operation_retain_input_port(Handle, Text, Out) -> Status;
     execution_stream_operation_retain_output_port(Handle, Text, Out) -> Status;
-    execution_stream_operation_prepare_op_for_encode(Handle) -> Status;
     execution_stream_operation_release(Out) -> Status;
     buffer_object_alloc(Out, u64, u32) -> Status;
     buffer_object_get_data_ptr(Handle, Out) -> Status;

@@ -53,6 +53,16 @@ fn failed_loads_are_explained_and_leave_nothing() {
 }
 
 #[test]
+fn e5rt_gives_its_reasons_and_may_not_use_the_cpu_instead() {
+    let bench = Bench::new();
+    stand_in::misbehave("refuse=sub");
+    assert_fails(bench.load(Route::E5rt, 30.0), FailureKind::Refused, "CompilationFailure");
+    stand_in::misbehave("on-cpu");
+    assert_fails(bench.load(Route::E5rt, 2.0), FailureKind::Refused, "`main_bnns`");
+    bench.assert_nothing_leaked();
+}
+
+#[test]
 fn a_request_works_again_after_a_failed_evaluation() {
     let bench = Bench::new();
     for route in Route::ALL {
