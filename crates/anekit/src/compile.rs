@@ -72,7 +72,7 @@ pub fn compile(
             ));
         }
         true => {
-            anekit_runtime::compile_graph(model, options.function.as_deref(), &tensors, chip, out, settings)?
+            anekit_runtime::compile_graph(model, options.read.function.as_deref(), &tensors, chip, out, settings)?
         }
         false => anekit_models::compile_language_model(model, &texts, chip, out, settings)?,
     };

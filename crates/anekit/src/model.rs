@@ -45,7 +45,7 @@ impl Model {
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         anekit_runtime::Model::load(
             path.as_ref(),
-            options.function.as_deref(),
+            options.read.function.as_deref(),
             options.as_is,
             &options.settings,
         )

@@ -1,6 +1,7 @@
 //! Settings for loading and compiling.
 
 use anekit_base::Reporter;
+use anekit_formats::ReadOptions;
 use anekit_runtime::Settings;
 
 use crate::{Cache, Device, Event};
@@ -11,7 +12,7 @@ use crate::{Cache, Device, Event};
 pub struct Options {
     pub(crate) settings: Settings,
     pub(crate) context: Option<usize>,
-    pub(crate) function: Option<String>,
+    pub(crate) read: ReadOptions,
     pub(crate) as_is: bool,
 }
 
@@ -63,12 +64,22 @@ impl Options {
         Self { context: Some(tokens), ..self }
     }
 
-    /// For a MIL program: the function to use, if not `main`.
-    pub fn function(self, name: impl Into<String>) -> Self {
-        Self { function: Some(name.into()), ..self }
+    /// For a model with several functions: the one to use, if not its default.
+    pub fn function(mut self, name: impl Into<String>) -> Self {
+        self.read.function = Some(name.into());
+        self
     }
 
-    /// For a MIL program: hand it to the device with no rewriting, scaling or watch for overflow.
+    /// Fixes the shape of a flexible input. Otherwise it has the model's default shape, until a run or a
+    /// sample gives another.
+    pub fn shape(mut self, input: impl Into<String>, shape: &[usize]) -> Self {
+        let input = input.into();
+        self.read.shapes.retain(|(name, _)| *name != input);
+        self.read.shapes.push((input, shape.to_vec()));
+        self
+    }
+
+    /// For all but language models: hand the program to the device with no rewriting, scaling or watch for overflow.
     pub fn as_is(self, as_is: bool) -> Self {
         Self { as_is, ..self }
     }

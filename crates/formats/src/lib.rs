@@ -2,4 +2,7 @@
 
 pub mod blob;
 pub mod mil;
+mod model;
 pub mod npy;
+
+pub use model::{ReadOptions, read_model};

@@ -7,7 +7,7 @@ use anekit_base::files;
 use clap::Args;
 use serde_json::json;
 
-use super::{Compute, parse, set};
+use super::{Compute, Shapes, parse, set};
 use crate::inputs;
 use crate::terminal::Terminal;
 
@@ -28,6 +28,8 @@ pub struct Compile {
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
     #[command(flatten)]
+    shapes: Shapes,
+    #[command(flatten)]
     compute: Compute,
 }
 
@@ -36,6 +38,7 @@ impl Compile {
         let simulated = if let Device::Sim(chip) = self.compute.device { chip } else { None };
         let chip = self.chip.or(simulated).unwrap_or_else(anekit::default_chip);
         let options = set(self.compute.options(terminal), self.function, Options::function);
+        let options = self.shapes.apply(options);
         let compiled = anekit::compile(&self.model, &self.output, chip, &samples(&self.input)?, &options)?;
 
         let programs: Vec<_> = compiled.programs.iter().map(|path| path.to_string_lossy()).collect();

@@ -42,6 +42,28 @@ impl Compute {
     }
 }
 
+/// The flag that fixes flexible inputs.
+#[derive(Args)]
+struct Shapes {
+    /// The shape of a flexible input; may be repeated [default: that of --input, else the model's own]
+    #[arg(long = "shape", value_name = "NAME=1x128", value_parser = parse_shape)]
+    shapes: Vec<(String, Vec<usize>)>,
+}
+
+impl Shapes {
+    fn apply(&self, options: Options) -> Options {
+        self.shapes.iter().fold(options, |options, (name, shape)| options.shape(name, shape))
+    }
+}
+
+fn parse_shape(text: &str) -> Result<(String, Vec<usize>), String> {
+    let parsed = text.rsplit_once('=').and_then(|(name, extents)| {
+        let extent = |extent: &str| extent.trim().parse().ok().filter(|&extent| extent > 0);
+        Some((name.to_owned(), extents.split(['x', 'X', ',']).map(extent).collect::<Option<_>>()?))
+    });
+    parsed.ok_or_else(|| "write an input's name and its extents from 1 up, as in input_ids=1x128".into())
+}
+
 /// Applies a builder method if its flag was given.
 fn set<Builder, T>(builder: Builder, flag: Option<T>, method: impl FnOnce(Builder, T) -> Builder) -> Builder {
     match flag {

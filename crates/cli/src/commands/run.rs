@@ -6,7 +6,7 @@ use anekit::{Model, Options, Result, Tensor};
 use clap::Args;
 use serde_json::json;
 
-use super::{Compute, set};
+use super::{Compute, Shapes, set};
 use crate::inputs;
 use crate::terminal::Terminal;
 
@@ -30,12 +30,15 @@ pub struct Run {
     #[arg(long)]
     as_is: bool,
     #[command(flatten)]
+    shapes: Shapes,
+    #[command(flatten)]
     compute: Compute,
 }
 
 impl Run {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
         let options = set(self.compute.options(terminal).as_is(self.as_is), self.function, Options::function);
+        let options = self.shapes.apply(options);
         let mut model = Model::load(&self.model, &options)?;
         let ports = model.inputs();
         let only_input = if let [port] = &ports[..] { Some(port.name.as_str()) } else { None };
