@@ -101,6 +101,7 @@ fn attend(
     let product = |left, right, accumulate| Product {
         left,
         right,
+        gather: None,
         arithmetic: Arithmetic::Float,
         accumulate,
         left_key: None,

@@ -48,7 +48,7 @@ impl Planner<'_> {
             }
             _ => return self.map(x, dtype, plain),
         };
-        self.unary(self.mode.arithmetic(), kernel, x)
+        self.in_memory_order([x], |planner, [x]| planner.unary(planner.mode.arithmetic(), kernel, x))
     }
 
     pub(super) fn binary_op(
@@ -72,9 +72,41 @@ impl Planner<'_> {
             _ => None,
         };
         match kernel {
-            Some(kernel) => self.binary(self.mode.arithmetic(), kernel, x, y),
+            Some(kernel) => self.in_memory_order([x, y], |planner, [x, y]| {
+                planner.binary(planner.mode.arithmetic(), kernel, x, y)
+            }),
             None => self.zip(x, y, dtype, function),
         }
+    }
+
+    /// Plans an elementwise op so that its result lies in memory as its fullest operand does, which
+    /// keeps an image's channels contiguous.
+    pub(super) fn in_memory_order<const N: usize>(
+        &mut self,
+        operands: [Place; N],
+        plan: impl FnOnce(&mut Self, [Place; N]) -> Result<Place>,
+    ) -> Result<Place> {
+        let is_full = |place: &&Place| {
+            place
+                .shape()
+                .iter()
+                .zip(&place.layout.strides)
+                .all(|(&extent, &stride)| extent == 1 || stride > 0)
+        };
+        let mut order: Vec<usize> = (0..operands[0].shape().len()).collect();
+        if let Some(full) = operands.iter().find(is_full) {
+            order.sort_by_key(|&axis| {
+                std::cmp::Reverse(if full.shape()[axis] == 1 {
+                    usize::MAX
+                } else {
+                    full.layout.strides[axis]
+                })
+            });
+        }
+        let mut inverse = order.clone();
+        order.iter().enumerate().for_each(|(position, &axis)| inverse[axis] = position);
+        let result = plan(self, operands.map(|place| place.with(place.layout.permuted(&order))))?;
+        Ok(result.with(result.layout.permuted(&inverse)))
     }
 
     /// The operand that the chip returns unscaled, if this is a rounding times a scalar.

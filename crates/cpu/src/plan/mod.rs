@@ -2,15 +2,18 @@
 //! weights and large inputs are read where they lie.
 
 mod elementwise;
+mod fusion;
 mod layout;
 mod products;
 mod rows;
+mod windows;
 
 use anekit_base::{Error, Result};
 use anekit_ir::{Array, Call, Constant, DType, Graph, Node, Op, Semantics, Value};
 use anekit_kernels::{self as kernels, Arithmetic, Floats, Format, Layout, Pool, View};
 use bytes::Bytes;
 
+use self::fusion::{Fused, Tail, fusions};
 use crate::executable::{Executable, no_room, view};
 use crate::step::{Action, Home, Place, Step, share_slots};
 use crate::{Mode, PortLayout};
@@ -53,9 +56,16 @@ pub fn plan(graph: &Graph, mode: Mode, observed: bool) -> Result<Executable> {
         let place = planner.input(index, inputs[index], graph.shape(port.value))?;
         planner.define(port.value, place, observed);
     }
+    let fused = if observed { Default::default() } else { fusions(graph, mode) };
     for node in graph.nodes() {
-        let results =
-            planner.node(node).map_err(|error| error.within(format_args!("{} `{}`", node.op, node.label)))?;
+        let results = match fused.get(&node.result()) {
+            None => planner.node(node),
+            Some(Fused::Absorbed) => continue,
+            Some(&Fused::Ends(conv, tail)) => {
+                planner.conv(graph.call(conv), graph.shape(conv.result()), tail).map(|place| vec![place])
+            }
+        };
+        let results = results.map_err(|error| error.within(format_args!("{} `{}`", node.op, node.label)))?;
         for (&value, place) in node.results.iter().zip(results) {
             planner.define(value, place, observed);
         }
@@ -107,7 +117,7 @@ impl<'g> Planner<'g> {
             (Op::Tile, _) => self.tile(call, shape),
             (Op::Gather, _) => self.gather(call, shape),
             (Op::Matmul | Op::Linear, _) => self.matmul_op(call, shape),
-            (Op::Conv, _) => self.conv(call, shape),
+            (Op::Conv, _) => self.conv(call, shape, Tail::default()),
             (Op::ScaledDotProductAttention | Op::Attention, _) => self.attention(call, shape),
             _ => self.by_reference(node, 0),
         }?;

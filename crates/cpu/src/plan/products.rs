@@ -1,9 +1,9 @@
-//! Plans matmul, conv and attention.
+//! Plans matmul and attention.
 
 use anekit_base::Result;
-use anekit_ir::ops::{Convolution, Product};
-use anekit_ir::{Call, DType, Op, Shape, Value};
-use anekit_kernels::{self as kernels, AttentionPart, Binary, Layout};
+use anekit_ir::ops::Product;
+use anekit_ir::{Call, DType, Op, Value};
+use anekit_kernels::{self as kernels, AttentionPart, Binary};
 use smallvec::SmallVec;
 
 use super::Planner;
@@ -11,7 +11,7 @@ use crate::step::Place;
 
 impl Planner<'_> {
     /// `x` as a product with `weight` reads it.
-    fn activation(&mut self, x: Value, weight: Value) -> Result<Place> {
+    pub(super) fn activation(&mut self, x: Value, weight: Value) -> Result<Place> {
         let place = self.raw(x)?;
         let int8 = self.graph.producer(weight).is_some_and(|node| node.op == Op::ConstexprAffineDequantize);
         if int8 && self.mode.quirks().int8_product_overflows {
@@ -22,7 +22,7 @@ impl Planner<'_> {
     }
 
     /// Multiplies two stacks of matrices, which broadcast to `batch`.
-    fn matmul(
+    pub(super) fn matmul(
         &mut self,
         dtype: DType,
         batch: &[usize],
@@ -64,46 +64,10 @@ impl Planner<'_> {
         if call.op == Op::Linear { self.add_bias(call, result, &[product.n]) } else { Ok(result) }
     }
 
-    fn add_bias(&mut self, call: Call<'_>, sums: Place, shape: &[usize]) -> Result<Place> {
+    pub(super) fn add_bias(&mut self, call: Call<'_>, sums: Place, shape: &[usize]) -> Result<Place> {
         let Some(bias) = call.optional("bias") else { return Ok(sums) };
         let bias = self.clean(bias).and_then(|bias| self.reshaped(bias, shape))?;
         self.binary(self.arithmetic_for(call.ty("x").dtype), Binary::Add, sums, bias)
-    }
-
-    /// The filters times a matrix that holds, for each output position, the patch it sees.
-    pub(super) fn conv(&mut self, call: Call<'_>, shape: &[usize]) -> Result<Place> {
-        let (conv, weight) = (Convolution::of(call)?, call.value("weight"));
-        let x = self.activation(call.value("x"), weight)?;
-        let x = self.padded(x, &conv.pads)?;
-        let steps = |factors: &Shape| -> Shape {
-            x.layout.strides[2..].iter().zip(factors).map(|(a, b)| a * b).collect()
-        };
-        let patches = Layout {
-            offset: x.layout.offset,
-            shape: [&x.shape()[..2], &conv.kernel, &conv.output].concat().into(),
-            strides: [&x.layout.strides[..2], &steps(&conv.dilations), &steps(&conv.strides)].concat().into(),
-        };
-        let (depth, positions) = (call.ty("weight").count() / shape[1], conv.output.iter().product());
-        let patches = self.reshaped(x.with(patches), &[shape[0], conv.groups, depth, positions])?;
-        let filters = self.raw(weight)?;
-        let filters = self.reshaped(filters, &[conv.groups, shape[1] / conv.groups, depth])?;
-        let sums = self.matmul(call.ty("x").dtype, &[shape[0], conv.groups], filters, patches, shape)?;
-        let per_channel: Shape = [shape[1]].into_iter().chain(conv.output.iter().map(|_| 1)).collect();
-        self.add_bias(call, sums, &per_channel)
-    }
-
-    fn padded(&mut self, x: Place, pads: &[[usize; 2]]) -> Result<Place> {
-        if pads.iter().all(|pad| *pad == [0, 0]) {
-            return Ok(x);
-        }
-        let mut shape = Shape::from(x.shape());
-        shape[2..].iter_mut().zip(pads).for_each(|(extent, [before, after])| *extent += before + after);
-        anekit_ir::Type::new(DType::Fp32, &shape).validate()?;
-        let inside = |layout: Layout, (axis, pad): (usize, &[usize; 2])| {
-            layout.sliced(axis, pad[0], 1, x.shape()[axis])
-        };
-        let target = (2..).zip(pads).fold(Layout::dense(&shape), inside);
-        self.assemble(vec![(x, target)], &shape, true)
     }
 
     /// Either attention op, in fp32 with one rounding at the end.

@@ -10,6 +10,7 @@ use std::ops::Range;
 
 pub(crate) use self::packing::Packing;
 use crate::memory::{Block, Shared};
+use crate::patches::Gather;
 use crate::simd::{Run, Simd, with_lanes};
 use crate::{Arithmetic, Elements, Pool, View, mac};
 
@@ -86,6 +87,8 @@ pub(crate) fn piece(index: usize, size: usize, total: usize) -> Range<usize> {
 pub(crate) struct Product<'a> {
     /// At most [`BLOCK_ROWS`] rows.
     pub left: Matrix<'a>,
+    /// If given, it says where the left matrix's elements lie, in place of its strides.
+    pub gather: Option<Gather<'a>>,
     pub right: Matrix<'a>,
     pub arithmetic: Arithmetic,
     /// Adds to the output instead of replacing it; for [`Arithmetic::Float`] only.
@@ -120,7 +123,10 @@ impl Product<'_> {
     #[inline(never)]
     fn by_definition(self, row: usize, column: usize) -> f32 {
         let (x, w) = (self.left.row(row), self.right.column(column));
-        mac::dot((0..x.len).map(|k| (x.get(k), w.get(k))))
+        let x = |k: usize| {
+            self.gather.map_or_else(|| x.get(k), |gather| self.left.elements.get(gather.offset(row, k)))
+        };
+        mac::dot((0..w.len).map(|k| (x(k), w.get(k))))
     }
 }
 
@@ -130,7 +136,8 @@ pub fn matmul(pool: &mut Pool, arithmetic: Arithmetic, left: View<'_>, right: Vi
     let batches = left.layout.count() / (m * k);
     assert!(k == depth && right.layout.count() == batches * k * n && out.len() == batches * m * n);
 
-    let row_blocks = m.div_ceil(BLOCK_ROWS);
+    let height = task_height(m);
+    let row_blocks = m.div_ceil(height);
     let width = task_width(batches * row_blocks, m, k, n, pool.threads());
     let (column_blocks, simd, out) = (n.div_ceil(width), pool.simd, Shared::new(out));
     pool.run_if(
@@ -138,10 +145,11 @@ pub fn matmul(pool: &mut Pool, arithmetic: Arithmetic, left: View<'_>, right: Vi
         batches * row_blocks * column_blocks,
         &|task, scratch| {
             let (left_key, columns) = (task / column_blocks, piece(task % column_blocks, width, n));
-            let (batch, rows) = (left_key / row_blocks, piece(left_key % row_blocks, BLOCK_ROWS, m));
+            let (batch, rows) = (left_key / row_blocks, piece(left_key % row_blocks, height, m));
             let product = Product {
                 left: Matrix::of(left, batch).with_rows(rows.clone()),
                 right: Matrix::of(right, batch).with_columns(columns.clone()),
+                gather: None,
                 arithmetic,
                 accumulate: false,
                 left_key: Some(left_key),
@@ -157,8 +165,13 @@ fn last_two<'a>(view: View<'a>) -> &'a [usize; 2] {
     view.layout.shape.last_chunk().expect("a matrix has two axes")
 }
 
+/// Rows per task: blocks of even size, in whole tiles.
+pub(crate) fn task_height(m: usize) -> usize {
+    m.div_ceil(m.div_ceil(BLOCK_ROWS)).next_multiple_of(8)
+}
+
 /// Columns per task: the widest that keeps the threads evenly busy.
-fn task_width(blocks: usize, m: usize, k: usize, n: usize, threads: usize) -> usize {
+pub(crate) fn task_width(blocks: usize, m: usize, k: usize, n: usize, threads: usize) -> usize {
     // With few rows the time goes into streaming weights, which wants long runs.
     const STREAM_ELEMENTS: usize = 1 << 19;
     let units = n.div_ceil(COLUMN_UNIT);
@@ -170,6 +183,10 @@ fn task_width(blocks: usize, m: usize, k: usize, n: usize, threads: usize) -> us
             rounds * threads
         };
         return units.div_ceil(shares) * COLUMN_UNIT;
+    }
+    // With enough row blocks to go round, each is packed by one thread only.
+    if blocks.is_multiple_of(threads) || blocks >= 8 * threads {
+        return units * COLUMN_UNIT;
     }
     let finish_time = |width: &usize| (blocks * units.div_ceil(*width)).div_ceil(threads) * width;
     [4, 3, 2, 1].into_iter().min_by_key(finish_time).unwrap_or(1) * COLUMN_UNIT

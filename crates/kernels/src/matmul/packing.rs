@@ -68,7 +68,10 @@ impl Left {
             let run = left.row(row);
             for pass in 0..passes {
                 let (at, mut squares) = (place(row, pass), Vector::splat(l, 0.0));
-                run.copy_to(l, pass * DEPTH, &mut values[at]);
+                match product.gather {
+                    Some(gather) => gather.copy_to(l, left.elements, row, pass * DEPTH, &mut values[at]),
+                    None => run.copy_to(l, pass * DEPTH, &mut values[at]),
+                }
                 if CHIP {
                     for (values, thresholds) in
                         values[at].chunks_exact_mut(L::N).zip(thresholds[at].chunks_exact_mut(L::N))

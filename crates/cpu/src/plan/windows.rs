@@ -1,0 +1,194 @@
+//! Plans convolutions. Images are kept with their channels contiguous; to the other ops that is
+//! just another set of strides.
+
+use anekit_base::Result;
+use anekit_ir::ops::Convolution;
+use anekit_ir::{Call, DType, Shape, Type};
+use anekit_kernels::{self as kernels, Arithmetic, Binary, Epilogue, Fold, Format, Layout, Patches, View};
+
+use super::Planner;
+use super::fusion::Tail;
+use crate::step::{Home, Place};
+
+/// How a window slides over the spatial axes.
+pub(super) struct Sliding<'a> {
+    pub kernel: &'a [usize],
+    pub strides: &'a [usize],
+    pub dilations: &'a [usize],
+    pub output: &'a [usize],
+}
+
+impl Sliding<'_> {
+    /// The patches of a dense `[batch, spatial.., channels]` image, with a run for each tap.
+    pub fn patches(&self, image: &Layout) -> Patches {
+        let last = image.shape.len() - 1;
+        let offsets = |start: Vec<usize>, counts: &[usize], steps: &[usize]| {
+            let axes = counts.iter().zip(steps).zip(&image.strides[1..last]);
+            axes.fold(start, |offsets, ((&count, step), stride)| {
+                offsets
+                    .iter()
+                    .flat_map(|offset| (0..count).map(move |at| offset + at * step * stride))
+                    .collect()
+            })
+        };
+        let images = (0..image.shape[0]).map(|index| image.offset + index * image.strides[0]).collect();
+        Patches {
+            positions: offsets(images, self.output, self.strides),
+            runs: offsets(vec![0], self.kernel, self.dilations),
+            run_len: image.shape[last],
+        }
+    }
+}
+
+/// The axes of `[batch, channels, spatial..]` with the channels last.
+fn channels_last(rank: usize) -> Shape {
+    [0].into_iter().chain(2..rank).chain([1]).collect()
+}
+
+/// A result that lies with its channels last, seen in its logical `shape`.
+pub(super) fn as_image(result: &Place, shape: &[usize]) -> Place {
+    let stored: Shape = channels_last(shape.len()).iter().map(|&axis| shape[axis]).collect();
+    let logical: Shape = [0, shape.len() - 1].into_iter().chain(1..shape.len() - 1).collect();
+    result.with(Layout::dense(&stored).permuted(&logical))
+}
+
+/// The floats of a tensor in working memory, from its start.
+pub(super) fn floats<'a>(view: &View<'a>) -> &'a [f32] {
+    bytemuck::cast_slice(view.elements.bytes)
+}
+
+fn dense_floats<'a>(view: &View<'a>) -> &'a [f32] {
+    &floats(view)[view.layout.offset..][..view.layout.count()]
+}
+
+impl Planner<'_> {
+    /// `x` in working memory with its channels last, and `fill` around it.
+    pub(super) fn padded_image(&mut self, x: Place, pads: &[[usize; 2]], fill: f32) -> Result<Place> {
+        let x = x.with(x.layout.permuted(&channels_last(x.shape().len())));
+        if pads.iter().all(|pad| *pad == [0, 0]) {
+            return Ok(self.in_slot(x));
+        }
+        let mut shape = Shape::from(x.shape());
+        shape[1..].iter_mut().zip(pads).for_each(|(extent, [before, after])| *extent += before + after);
+        Type::new(DType::Fp32, &shape).validate()?;
+        let inside = |layout: Layout, (axis, pad): (usize, &[usize; 2])| {
+            layout.sliced(axis, pad[0], 1, x.shape()[axis])
+        };
+        let (target, arithmetic) =
+            ((1..).zip(pads).fold(Layout::dense(&shape), inside), self.mode.arithmetic());
+        let pad = move |pool: &mut kernels::Pool, views: &[View<'_>], out: &mut [f32]| {
+            out.fill(fill);
+            kernels::copy(pool, arithmetic, views[0], &target, out);
+            Ok(())
+        };
+        Ok(self.push(vec![x], &shape, Box::new(pad)))
+    }
+
+    /// A convolution, and the ops of its `tail`.
+    pub(super) fn conv(&mut self, call: Call<'_>, shape: &[usize], tail: Tail) -> Result<Place> {
+        let (conv, weight) = (Convolution::of(call)?, call.value("weight"));
+        let arithmetic = self.arithmetic_for(call.ty("x").dtype);
+        let is_depthwise =
+            conv.groups == shape[1] && call.shape("weight")[1] == 1 && arithmetic == Arithmetic::Float;
+        if conv.groups > 1 && !is_depthwise {
+            return self.grouped_conv(call, &conv, shape);
+        }
+        let x = self.activation(call.value("x"), weight)?;
+        let image = self.padded_image(x, &conv.pads, 0.0)?;
+        let sliding = Sliding {
+            kernel: &conv.kernel,
+            strides: &conv.strides,
+            dilations: &conv.dilations,
+            output: &conv.output,
+        };
+        let (mut patches, filters) = (sliding.patches(&image.layout), self.filters(call)?);
+        let bias = call.optional("bias").map(|bias| self.clean(bias)).transpose()?;
+
+        if conv.groups > 1 {
+            let reads = [image, self.in_slot(filters)];
+            let sums = self.compute(reads, shape, move |pool, views, out| {
+                kernels::fold_patches(
+                    pool,
+                    Fold::Weighted(dense_floats(&views[1])),
+                    (floats(&views[0]), &patches),
+                    out,
+                );
+            })?;
+            let rows = sums.with(Layout::dense(&[sums.layout.count() / shape[1], shape[1]]));
+            let biased = bias
+                .into_iter()
+                .try_fold(rows, |rows, bias| self.binary(arithmetic, Binary::Add, rows, bias))?;
+            return Ok(as_image(&biased, shape));
+        }
+
+        // The taps along the last axis lie side by side, and make one longer run.
+        if let (Some(1), Some(&taps)) = (conv.dilations.last(), conv.kernel.last()) {
+            patches.runs = patches.runs.into_iter().step_by(taps).collect();
+            patches.run_len *= taps;
+        }
+        let residual = tail.residual.map(|residual| self.clean(residual)).transpose()?;
+        let residual =
+            residual.map(|residual| residual.with(residual.layout.permuted(&channels_last(shape.len()))));
+        let (has_bias, has_residual) = (bias.is_some(), residual.is_some());
+        let terms: Vec<Place> = bias.into_iter().chain(residual).map(|term| self.in_slot(term)).collect();
+        let sums =
+            self.compute([image, filters].into_iter().chain(terms), shape, move |pool, views, out| {
+                let epilogue = Epilogue {
+                    bias: has_bias.then(|| dense_floats(&views[2])),
+                    residual: has_residual.then(|| dense_floats(&views[views.len() - 1])),
+                    clamp: tail.clamp,
+                };
+                kernels::convolve(pool, arithmetic, (floats(&views[0]), &patches), views[1], epilogue, out);
+            })?;
+        Ok(as_image(&sums, shape))
+    }
+
+    /// The weights with a column for each filter, and a row for each tap and channel in that order.
+    fn filters(&mut self, call: Call<'_>) -> Result<Place> {
+        let (weights, rank) = (self.raw(call.value("weight"))?, call.ty("weight").rank());
+        let order: Shape = (2..rank).chain([1, 0]).collect();
+        let (columns, moved) = (weights.shape()[0], weights.with(weights.layout.permuted(&order)));
+        let shape = [moved.layout.count() / columns, columns];
+        // fp32 constants are worth rearranging once; 16-bit ones would double in size.
+        match (weights.home, moved.layout.reshaped(&shape)) {
+            (Home::Constant(index), Some(layout)) if self.constants[index].0 != Format::F32 => {
+                Ok(weights.with(layout))
+            }
+            (Home::Slot(_) | Home::Input(..), Some(layout)) => Ok(weights.with(layout)),
+            _ => Ok(self.copied(moved)?.with(Layout::dense(&shape))),
+        }
+    }
+
+    /// For each group, its filters times a matrix that holds the patch of each output position.
+    fn grouped_conv(&mut self, call: Call<'_>, conv: &Convolution, shape: &[usize]) -> Result<Place> {
+        let (weight, rank) = (call.value("weight"), shape.len());
+        let x = self.activation(call.value("x"), weight)?;
+        let x = self.zero_padded(x, &conv.pads)?;
+        let steps = |factors: &Shape| -> Shape {
+            x.layout.strides[2..].iter().zip(factors).map(|(a, b)| a * b).collect()
+        };
+        let patches = Layout {
+            offset: x.layout.offset,
+            shape: [&x.shape()[..2], &conv.kernel, &conv.output].concat().into(),
+            strides: [&x.layout.strides[..2], &steps(&conv.dilations), &steps(&conv.strides)].concat().into(),
+        };
+        let (depth, positions) = (call.ty("weight").count() / shape[1], conv.output.iter().product());
+        let patches = self.reshaped(x.with(patches), &[shape[0], conv.groups, depth, positions])?;
+        let filters = self.raw(weight)?;
+        let filters = self.reshaped(filters, &[conv.groups, shape[1] / conv.groups, depth])?;
+        let sums = self.matmul(call.ty("x").dtype, &[shape[0], conv.groups], filters, patches, shape)?;
+        let per_channel: Shape = [shape[1]].into_iter().chain((2..rank).map(|_| 1)).collect();
+        self.add_bias(call, sums, &per_channel)
+    }
+
+    fn zero_padded(&mut self, x: Place, pads: &[[usize; 2]]) -> Result<Place> {
+        let mut shape = Shape::from(x.shape());
+        shape[2..].iter_mut().zip(pads).for_each(|(extent, [before, after])| *extent += before + after);
+        Type::new(DType::Fp32, &shape).validate()?;
+        let inside = |layout: Layout, (axis, pad): (usize, &[usize; 2])| {
+            layout.sliced(axis, pad[0], 1, x.shape()[axis])
+        };
+        let target = (2..).zip(pads).fold(Layout::dense(&shape), inside);
+        self.assemble(vec![(x, target)], &shape, true)
+    }
+}
