@@ -1,5 +1,7 @@
 //! What each chip is known to refuse or get wrong, as data.
 
+mod advice;
+
 use anekit_ir::ops::Convolution;
 use anekit_ir::{Call, DType, Graph, Node, Op, Semantics, Source, Value};
 
@@ -13,6 +15,10 @@ pub enum Effect {
     Wrong,
     /// Magnitudes above 4094 become infinite.
     NarrowRange,
+    /// It fails for some values or shapes that the graph does not tell apart. Only `check` reports it.
+    Risky,
+    /// It runs correctly, but slowly. Only `check` reports it.
+    Slow,
 }
 
 /// A fault that was measured on silicon.
@@ -26,6 +32,16 @@ pub struct Rule {
     pub evidence: &'static str,
     /// Says what is wrong with an op, if anything is.
     detect: fn(Call<'_>, &Node, Chip) -> Option<String>,
+    /// The same for a fault of the whole program.
+    survey: fn(&Graph, Chip) -> advice::Hits,
+}
+
+/// What a rule finds in a layer or a port.
+#[derive(Debug)]
+pub struct Remark {
+    pub rule: &'static Rule,
+    pub layer: String,
+    pub message: String,
 }
 
 #[derive(Debug)]
@@ -47,11 +63,22 @@ const ALL: &[u8] = &[1, 2, 3, 4, 5];
 /// The M3 is unmeasured, and is assumed to be like the chips before it.
 const BEFORE_M4: &[u8] = &[1, 2, 3];
 
+/// Ops with no lowering, and those that the engine has but that failed when given as MIL.
+#[rustfmt::skip]
+const ABSENT: &[&str] = &[
+    "gather", "gather_along_axis", "gather_nd", "slice_update", "cumsum", "reduce_argmax", "reduce_argmin",
+    "argsort", "crop_resize", "identity", "reshape_like", "scatter", "scatter_along_axis", "scatter_nd",
+    "reduce_prod", "mod", "one_hot", "non_zero", "band_part", "shape", "logical_and", "logical_or",
+    "logical_xor", "lstm", "gru", "rnn", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh",
+];
+
 macro_rules! rules {
-    ($($name:ident $id:literal $generations:expr, $effect:ident, $fix:literal, $evidence:literal, $detect:expr;)*) => {
+    (@first $first:expr $(, $rest:expr)?) => { $first };
+    ($($name:ident $id:literal $generations:expr, $effect:ident, $fix:literal, $evidence:literal, $detect:expr $(, whole $survey:expr)?;)*) => {
         impl Rule {
             $(pub const $name: Rule = Rule {
                 id: $id, generations: $generations, effect: Effect::$effect, fix: $fix, evidence: $evidence, detect: $detect,
+                survey: rules!(@first $($survey,)? |_, _| Vec::new()),
             };)*
             pub const ALL: &[Rule] = &[$(Self::$name),*];
         }
@@ -78,7 +105,7 @@ rules! {
         (call.op != Op::Cast).then(|| format!("it computes in {dtype}"))
     };
     OP_ABSENT "op-absent" ALL, Refused, "run it on the host", "ANEForge, full_mil_vocabulary_sweep.json", |call, _, _| {
-        matches!(call.op, Op::Gather | Op::Identity).then(|| "Apple's compiler does not take this op from MIL".into())
+        ABSENT.contains(&call.op.name()).then(|| "Apple's compiler does not take this op from MIL".into())
     };
     CONV_KERNEL_SIZE "conv-kernel-size" ALL, Refused, "use space_to_depth and a smaller kernel", "ane-guide, chapter 17", |call, _, chip| {
         let (height, width) = match chip.generation() { 1 => (29, 13), 5 => (32, 15), _ => (32, 16) };
@@ -116,7 +143,9 @@ rules! {
         (matches!(call.op, Op::Matmul | Op::Linear | Op::Conv) && node.inputs().any(int8)).then(|| "its weights are int8".into())
     };
     SOFTPLUS_RANGE "softplus-range" &[5], Wrong, "use softplus(min(x, 10)) + relu(x - 10)", "ANEForge, report 113", |call, _, _| {
-        (call.op == Op::Softplus).then(|| "it gives 0 from 11 up".into())
+        let x = (call.op == Op::Softplus).then(|| call.value("x"))?;
+        let limit = call.graph.producer(x).filter(|node| node.op == Op::Minimum).and_then(|node| call.graph.call(node).constant("y")?.as_scalar());
+        limit.is_none_or(|limit| limit >= 11.0).then(|| "it gives 0 from 11 up".into())
     };
     ROUND_RANGE "round-range" &[5], Wrong, "select x itself from 1024 up", "ANEForge, _compile.py", |call, _, _| {
         (call.op == Op::Round).then(|| "it is off by one from 1024 up".into())
@@ -127,11 +156,57 @@ rules! {
     PROGRAM_WEIGHT_SIZE "program-weight-size" ALL, Refused, "split the program", "ANEForge, llm.py", |call, node, _| {
         let constants = node.inputs().filter_map(|input| call.graph.constant(input));
         let bytes: usize = constants.map(|constant| constant.ty().byte_len()).sum();
-        (bytes > MOST_WEIGHT_BYTES).then(|| format!("its weights take {} MB", bytes / 1_000_000))
+        (bytes > MOST_WEIGHT_BYTES).then(|| format!("its weights take {} MB, and the limit is 1600", bytes / 1_000_000))
+    }, whole advice::total_weights;
+    PAD_AXIS "pad-axis" ALL, Refused, "concatenate zeros", "ane-guide, chapter 17; read from the compiler's tables", |call, _, _| {
+        let pads = (call.op.name() == "pad").then(|| call.ints("pad"))?;
+        pads.iter().rev().skip(4).any(|&pad| pad != 0).then(|| "it pads an axis other than the last two".into())
     };
+    ARG_REDUCE_EXTENT "arg-reduce-extent" &[1], Refused, "split the axis into tiles, or run it on the host", "ane-guide, chapter 17", |call, _, _| {
+        let shape = matches!(call.op.name(), "reduce_argmax" | "reduce_argmin").then(|| call.shape("x"))?;
+        let extent = shape[call.axis(shape.len()).ok()?];
+        (extent > 2048).then(|| format!("it searches an axis of {extent}, and the limit is 2048"))
+    };
+    EMPTY_PROGRAM "empty-program" &[5], Refused, "multiply the input by 1", "ANEForge, pull request 116",
+        |_, _, _| None, whole advice::outputs_that_are_inputs;
+    OP_FROM_M2 "op-from-m2" &[1], Risky, "decompose it, or run it on the host", "ane-guide, appendix A", |call, _, _| {
+        let name = call.op.name();
+        let is_newer = ["resize", "upsample", "affine", "resample", "topk"].iter().any(|stem| name.starts_with(stem))
+            || name == "pad" && call.text("mode") == "reflect";
+        is_newer.then(|| "this op is native from the M2 on; the M1 decomposes or rejects it".into())
+    };
+    NORM_SQUARE "norm-square" ALL, Risky, "divide by reduce_l2_norm, which never squares in fp16", "ane-guide, chapter 3; ANEForge, _compile.py",
+        |_, _, _| None, whole advice::norm_squares;
+    SQUARE_FUSED "square-fused" ALL, Risky, "write the square as mul(x, x)", "ANEForge, _compile.py; chip not stated",
+        advice::square_then_nonlinearity;
+    PROGRAM_SIZE "program-size" ALL, Risky, "put at most 24 such layers in a program", "ANEForge, pull request 254; chip not stated",
+        |_, _, _| None, whole advice::decoder_layers;
+    LAYER_NORM_AFFINE "layer-norm-affine" &[1, 2, 5], Risky, "apply the gain and bias at rank 2", "ANEForge, report 149",
+        advice::wide_norm_affine;
+    TRANSPOSE_MATMUL_INF "transpose-matmul-inf" &[5], Risky, "no rewrite is known; keep the sums small", "ANEForge, report 115", |call, node, _| {
+        let is_transposed = |input| call.graph.producer(input).is_some_and(|before| before.op == Op::Transpose);
+        (call.op == Op::Matmul && node.inputs().any(is_transposed))
+            .then(|| "it reads a transpose; one such product gave infinity with sums of at most 17321".into())
+    };
+    WORKING_SET "working-set" ALL, Slow, "split it into tiles", "ane-guide, chapters 9, 12 and 21", advice::large_operand;
+    NARROW_LAST_AXIS "narrow-last-axis" ALL, Slow, "put a long axis last, as in [1, C, 1, S]", "ane-guide, chapter 17", advice::narrow_rows;
+    REDUCE_CHANNEL_ROWS "reduce-channel-rows" &[5], Slow, "reduce the last axis", "ANEForge, pull request 8", advice::reduces_channels;
+    POW2_WEIGHT_STALL "pow2-weight-stall" &[4], Slow, "split or pad the weight (untested)", "maderix/ANE, timings on M4 Pro and Max", advice::stalling_weight;
+    WIDE_FAN_IN "wide-fan-in" &[1], Slow, "join the branches in stages", "ane-guide, chapter 19", advice::many_branches;
 }
 
 impl Rule {
+    /// Whether the simulator and the compiler leave it alone.
+    fn is_advice(&self) -> bool {
+        matches!(self.effect, Effect::Risky | Effect::Slow)
+    }
+
+    /// Whether it strikes whatever the values are.
+    pub fn is_certain(&self) -> bool {
+        let has_threshold = [Self::SOFTPLUS_RANGE.id, Self::ROUND_RANGE.id].contains(&self.id);
+        self.effect == Effect::Refused || self.effect == Effect::Wrong && !has_threshold
+    }
+
     pub fn applies_to(&self, chip: Chip) -> bool {
         self.generations.contains(&chip.generation())
     }
@@ -142,13 +217,23 @@ impl Rule {
     }
 }
 
-/// Everything that the rules find in a program, in the order of its ops.
+/// The ops that the chip refuses or gets wrong, in order.
 pub fn findings(graph: &Graph, chip: Chip) -> impl Iterator<Item = Finding> + '_ {
     graph.nodes().iter().enumerate().flat_map(move |(position, node)| {
-        Rule::ALL.iter().filter_map(move |rule| {
+        Rule::ALL.iter().filter(|rule| !rule.is_advice()).filter_map(move |rule| {
             Some(Finding { rule, node: position, message: rule.check(graph, node, chip)? })
         })
     })
+}
+
+/// All that the rules find, rule by rule: [`findings`], advice, and the faults of the whole program.
+pub fn review(graph: &Graph, chip: Chip) -> Vec<Remark> {
+    let of_rule = |rule: &'static Rule| {
+        let in_op = move |node: &Node| Some((node.label.to_string(), rule.check(graph, node, chip)?));
+        let hits = graph.nodes().iter().filter_map(in_op).chain((rule.survey)(graph, chip));
+        hits.map(move |(layer, message)| Remark { rule, layer, message })
+    };
+    Rule::ALL.iter().filter(|rule| rule.applies_to(chip)).flat_map(of_rule).collect()
 }
 
 fn tensors(node: &Node) -> impl Iterator<Item = Value> + '_ {

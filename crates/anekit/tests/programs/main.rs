@@ -15,3 +15,4 @@ mod seeded;
 mod stand_in;
 mod support;
 mod threads;
+mod workarounds;

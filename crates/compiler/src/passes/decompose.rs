@@ -6,6 +6,7 @@ use anekit_base::Result;
 use anekit_ir::{Call, Graph, Op, Rewriter, Tensor, Value};
 
 use super::masks::finite_mask;
+use super::workarounds::workaround;
 use super::{attention, signed, tiling};
 use crate::Chip;
 
@@ -16,6 +17,10 @@ pub fn decompose(graph: &Graph, chip: Chip, exposed: &[Value]) -> Result<(Graph,
     for node in graph.nodes() {
         let call = graph.call(node);
         rewriter.new.label(node.label.clone());
+        if let Some(result) = workaround(&mut rewriter, node, chip, &mut watched)? {
+            rewriter.set(node.result(), result);
+            continue;
+        }
         let result = match node.op {
             Op::RmsNorm => rms_norm(&mut rewriter, call, &mut watched)?,
             Op::Attention => {

@@ -9,6 +9,7 @@ mod retype;
 mod simplify;
 mod tiling;
 mod watch;
+mod workarounds;
 
 pub use decompose::decompose;
 pub use fold::fold_constants;
