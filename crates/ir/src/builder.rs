@@ -8,14 +8,19 @@ use smallvec::SmallVec;
 
 use crate::call::mistake;
 use crate::{
-    Call, Constant, DType, Graph, Kind, Node, Op, Operand, Port, Presence, Slot, Source, Tensor, Type, Value,
+    Call, Constant, DType, Graph, Kind, Node, Op, Operand, Port, Presence, Semantics, Slot, Source, Tensor,
+    Type, Value,
 };
+
+/// The most elements that an op may read or make and still be folded while building.
+const MOST_FOLDED: usize = 1 << 16;
 
 /// Has one method for each op, and reads like the [`Graph`] built so far.
 #[derive(Default)]
 pub struct Builder {
     graph: Graph,
     label: Arc<str>,
+    folds: bool,
 }
 
 impl Deref for Builder {
@@ -34,6 +39,12 @@ impl Builder {
     /// Names the layer that the following ops belong to.
     pub fn label(&mut self, label: impl Into<Arc<str>>) -> &mut Self {
         self.label = label.into();
+        self
+    }
+
+    /// Makes every following op behave as in [`Builder::apply_folded`].
+    pub fn folding(&mut self, folds: bool) -> &mut Self {
+        self.folds = folds;
         self
     }
 
@@ -87,11 +98,24 @@ impl Builder {
     }
 
     /// Adds any op, given one operand for each slot of its schema. Absent ones get their defaults.
-    pub fn apply(&mut self, op: Op, mut operands: Vec<Operand>) -> Result<SmallVec<[Value; 1]>> {
-        let types = self.complete(op, &mut operands).map_err(|error| match &*self.label {
+    pub fn apply(&mut self, op: Op, operands: Vec<Operand>) -> Result<SmallVec<[Value; 1]>> {
+        self.add_op(op, operands, self.folds)
+    }
+
+    /// As [`Builder::apply`], but `shape`, and small ops on constants, give constants and add no op.
+    pub fn apply_folded(&mut self, op: Op, operands: Vec<Operand>) -> Result<SmallVec<[Value; 1]>> {
+        self.add_op(op, operands, true)
+    }
+
+    fn add_op(&mut self, op: Op, mut operands: Vec<Operand>, folds: bool) -> Result<SmallVec<[Value; 1]>> {
+        let located = |error: Error| match &*self.label {
             "" => error.within(op),
             label => error.within(format_args!("{op} `{label}`")),
-        })?;
+        };
+        let types = self.complete(op, &mut operands).map_err(located)?;
+        if folds && let Some(constants) = self.fold(op, &operands, &types).map_err(located)? {
+            return Ok(constants.into_iter().map(|constant| self.add_constant(constant)).collect());
+        }
         let position = self.nodes.len();
         let results: SmallVec<_> =
             types.into_iter().map(|ty| self.define(ty, Source::Node(position))).collect();
@@ -103,11 +127,38 @@ impl Builder {
         self.graph
     }
 
+    fn fold(&self, op: Op, operands: &[Operand], types: &[Type]) -> Result<Option<Vec<Constant>>> {
+        let inputs = operands.iter().flat_map(Operand::values).map(|&input| self.constant(input));
+        let is_small = |ty: &Type| ty.count() <= MOST_FOLDED;
+        let tensors: Vec<Tensor> = match (inputs.collect::<Option<Vec<_>>>(), op.schema().semantics) {
+            _ if op == Op::Shape => Vec::new(),
+            (None, _) | (_, Semantics::Compressed { .. }) => return Ok(None),
+            (Some(inputs), Semantics::Reshape(_)) => {
+                return Ok(Some(vec![inputs[0].reshaped(&types[0].shape)?]));
+            }
+            (Some(inputs), _) if inputs.iter().map(|input| input.ty()).chain(types).all(is_small) => {
+                inputs.into_iter().map(Constant::to_tensor).collect()
+            }
+            _ => return Ok(None),
+        };
+        let results = Call { graph: &self.graph, op, operands }.folded(&tensors)?;
+        Ok(Some(results.into_iter().map(Constant::from).collect()))
+    }
+
+    /// A constant's value, or that of compressed weights, which other compressed weights may be made from.
+    fn known(&self, value: Value) -> Result<Option<Tensor>> {
+        let Some(node) = self.producer(value).filter(|node| node.op.is_constexpr()) else {
+            return Ok(self.constant(value).map(Constant::to_tensor));
+        };
+        let results = self.call(node).folded(&[])?.into_iter().zip(&node.results);
+        Ok(results.into_iter().find(|(_, result)| **result == value).map(|(tensor, _)| tensor))
+    }
+
     fn complete(&self, op: Op, operands: &mut [Operand]) -> Result<Vec<Type>> {
         let slots = op.schema().slots;
         assert_eq!(operands.len(), slots.len(), "wrong number of operands for {op}");
         for (slot, operand) in slots.iter().zip(operands.iter_mut()) {
-            self.fill(slot, operand)?;
+            self.conform(slot, operand)?;
         }
         let types = Call { graph: &self.graph, op, operands }.infer()?;
         types.iter().try_for_each(Type::validate)?;
@@ -115,7 +166,7 @@ impl Builder {
     }
 
     /// Brings an operand to the form that its slot declares.
-    fn fill(&self, slot: &Slot, operand: &mut Operand) -> Result<()> {
+    fn conform(&self, slot: &Slot, operand: &mut Operand) -> Result<()> {
         let name = slot.name;
         let is_empty = match &*operand {
             Operand::Attribute(tensor) => tensor.ty().count() == 0,
@@ -142,14 +193,14 @@ impl Builder {
                 return Err(mistake(format!("`{name}` must be {expected}")));
             }
             (_, Operand::Value(value)) => {
-                let constant = self.constant(*value).ok_or_else(|| {
+                let tensor = self.known(*value)?.ok_or_else(|| {
                     Error::unsupported(
                         format!("`{name}` is computed at run time"),
                         "make it a constant: shapes and settings are fixed when compiling",
                     )
                 })?;
-                *operand = Operand::Attribute(constant.to_tensor());
-                return self.fill(slot, operand);
+                *operand = Operand::Attribute(tensor);
+                return self.conform(slot, operand);
             }
             (kind, Operand::Attribute(tensor)) => return check_attribute(name, kind, tensor.ty()),
         }

@@ -89,6 +89,11 @@ impl<'g> Call<'g> {
         }
     }
 
+    /// An attribute that is required.
+    pub(crate) fn data(self, name: &str) -> &'g Tensor {
+        self.attribute(name).expect("the operand is required")
+    }
+
     /// Empty if the operand is absent. Flags read as 0 and 1.
     pub fn ints(self, name: &str) -> Vec<isize> {
         self.attribute(name).iter().flat_map(|tensor| tensor.values()).map(|value| value as isize).collect()

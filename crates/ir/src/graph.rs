@@ -62,7 +62,7 @@ impl Node {
         self.operands.iter().flat_map(Operand::values).copied()
     }
 
-    /// Its first result; all ops but `split` have just one.
+    /// Its first result; most ops have just one.
     pub fn result(&self) -> Value {
         self.results[0]
     }

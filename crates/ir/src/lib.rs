@@ -3,6 +3,7 @@
 mod array;
 mod builder;
 mod call;
+mod compose;
 mod constant;
 mod graph;
 mod names;
@@ -16,6 +17,7 @@ mod verify;
 pub use array::{Array, contiguous_strides};
 pub use builder::Builder;
 pub use call::Call;
+pub use compose::Parts;
 pub use constant::Constant;
 pub use graph::{Graph, Node, Operand, Port, Source, Value};
 pub use names::{Names, identifier};

@@ -3,7 +3,7 @@
 use anekit_base::Result;
 
 use crate::call::mistake;
-use crate::{Array, Call, DType, Shape, Type};
+use crate::{Array, Builder, Call, DType, Parts, Shape, Tensor, Type, Value};
 
 /// What an operand may be. All but the first two must be constants, and are held as attributes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +77,15 @@ pub enum Semantics {
         infer: fn(Call<'_>) -> Result<Type>,
         reference: fn(Call<'_>, &[Array], &[usize]) -> Result<Array>,
     },
+    /// As `General`, with several results.
+    Several {
+        infer: fn(Call<'_>) -> Result<Vec<Type>>,
+        reference: fn(Call<'_>, &[Array]) -> Result<Vec<Array>>,
+    },
+    /// Defined by simpler ops: see [`Call::compose`].
+    Composed(fn(&mut Builder, Parts<'_>) -> Result<Value>),
+    /// Weights that follow from the op's attributes alone.
+    Compressed { infer: fn(Call<'_>) -> Result<Vec<Type>>, expand: fn(Call<'_>) -> Result<Vec<Tensor>> },
 }
 
 impl Call<'_> {
@@ -89,15 +98,7 @@ impl Call<'_> {
             }
             Semantics::Binary(_) => self.numeric("x")?.with_shape(&self.broadcast_alike("x", "y")?),
             Semantics::Compare(_) => Type::new(DType::Bool, &self.broadcast_alike("x", "y")?),
-            Semantics::Reduce(_) => {
-                let (x, axes) = (self.numeric("x")?, self.axes()?);
-                let kept =
-                    x.shape.iter().enumerate().filter_map(|(axis, &extent)| match axes.contains(&axis) {
-                        true => self.flag("keep_dims").then_some(1),
-                        false => Some(extent),
-                    });
-                x.with_shape(&kept.collect::<Shape>())
-            }
+            Semantics::Reduce(_) => self.reduced_type()?,
             Semantics::Reshape(shape) => {
                 let (x, result) = (self.ty("x"), self.ty("x").with_shape(&shape(self)?));
                 if x.count() != result.count() {
@@ -109,8 +110,28 @@ impl Call<'_> {
                 return Ok(windows(self)?.iter().map(|part| self.ty("x").with_shape(&part.shape)).collect());
             }
             Semantics::General { infer, .. } => infer(self)?,
+            Semantics::Several { infer, .. } | Semantics::Compressed { infer, .. } => return infer(self),
+            Semantics::Composed(_) => self.composed_type()?,
         };
         Ok(vec![ty])
+    }
+
+    pub(crate) fn reduced_type(self) -> Result<Type> {
+        let (x, axes) = (self.numeric("x")?, self.axes()?);
+        let kept = x.shape.iter().enumerate().filter_map(|(axis, &extent)| match axes.contains(&axis) {
+            true => self.flag("keep_dims").then_some(1),
+            false => Some(extent),
+        });
+        Ok(x.with_shape(&kept.collect::<Shape>()))
+    }
+
+    /// The results for constant `inputs`, each in its own type. Quick for compressed weights.
+    pub fn folded(self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        if let Semantics::Compressed { expand, .. } = self.op.schema().semantics {
+            return expand(self);
+        }
+        let arrays = self.reference(&inputs.iter().map(Array::from).collect::<Vec<_>>())?;
+        Ok(arrays.iter().zip(self.infer()?).map(|(array, ty)| array.to_tensor(ty.dtype)).collect())
     }
 
     /// The op's definition in f64, slow and plain. `inputs` follow [`crate::Node::inputs`].
@@ -132,6 +153,11 @@ impl Call<'_> {
                 return Ok(windows(self)?.iter().map(|window| window.read(&inputs[0])).collect());
             }
             Semantics::General { reference, .. } => reference(self, inputs, &ty.shape)?.data,
+            Semantics::Several { reference, .. } => return reference(self, inputs),
+            Semantics::Composed(_) => self.composed_reference(inputs)?.data,
+            Semantics::Compressed { expand, .. } => {
+                return Ok(expand(self)?.iter().map(Array::from).collect());
+            }
         };
         let result = Array { shape: ty.shape, data };
         Ok(vec![if ty.dtype.is_float() { result } else { result.map(|value| ty.dtype.round(value)) }])
@@ -151,7 +177,7 @@ impl Window {
         self
     }
 
-    fn read(&self, x: &Array) -> Array {
+    pub(crate) fn read(&self, x: &Array) -> Array {
         let position = |(axis, &at): (usize, &usize)| {
             self.begin[axis].wrapping_add_signed(self.step[axis] * at as isize)
         };

@@ -100,7 +100,7 @@ impl Tensor {
         (0..self.ty.count()).map(|index| self.get(index))
     }
 
-    /// Fills `out` from the element at `start` on; fast for the float types that weights have.
+    /// Fills `out` from the element at `start` on; fast for the types that weights have.
     pub fn read_f32(&self, start: usize, out: &mut [f32]) {
         let stored = |size: usize| &self.bytes[start * size..(start + out.len()) * size];
         match self.dtype() {
@@ -114,6 +114,21 @@ impl Tensor {
             }
             DType::Fp16 if self.bytes.as_ptr().cast::<f16>().is_aligned() => {
                 bytemuck::cast_slice::<u8, f16>(stored(2)).convert_to_f32_slice(out);
+            }
+            DType::Int8 => {
+                out.iter_mut().zip(&self.bytes[start..]).for_each(|(out, &byte)| *out = (byte as i8).into())
+            }
+            DType::Uint8 => {
+                out.iter_mut().zip(&self.bytes[start..]).for_each(|(out, &byte)| *out = byte.into())
+            }
+            dtype if dtype.bits() < 8 => {
+                let (bits, bytes) = (dtype.bits(), &self.bytes[..]);
+                let sign = if dtype.is_signed_integer() { 1 << (bits - 1) } else { 0 };
+                for (out, at) in out.iter_mut().zip((start * bits..).step_by(bits)) {
+                    let pair =
+                        i32::from(bytes[at / 8]) | i32::from(*bytes.get(at / 8 + 1).unwrap_or(&0)) << 8;
+                    *out = (((pair >> (at % 8) & ((1 << bits) - 1)) ^ sign) - sign) as f32;
+                }
             }
             _ => out.iter_mut().zip(start..).for_each(|(out, index)| *out = self.get(index) as f32),
         }

@@ -37,12 +37,15 @@ arguments! {
     f32 as Real: |real| Operand::Attribute(Tensor::scalar(DType::Fp32, real.into()));
     &str as Text: |text| Operand::Attribute(Tensor::string(text));
     Tensor as Data: |tensor| Operand::Attribute(tensor);
+    Option<Tensor> as Data: |tensor| tensor.map_or(Operand::Absent, Operand::Attribute);
+    Option<bool> as Flag: |flag| flag.map_or(Operand::Absent, Argument::into_operand);
+    Option<f32> as Real: |real| real.map_or(Operand::Absent, Argument::into_operand);
 }
 
 macro_rules! ops {
     ($(
         $(#[doc = $doc:literal])+
-        $variant:ident $name:ident ($($slot:ident: $ty:ty $(= $presence:expr)?),*) $(-> $many:ty)? = $semantics:expr;
+        $variant:ident $name:ident $(as $mil:literal)? ($($slot:ident: $ty:ty $(= $presence:expr)?),*) $(-> $many:ty)? = $semantics:expr;
     )*) => {
         /// An opcode.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,7 +59,7 @@ macro_rules! ops {
             pub fn schema(self) -> &'static Schema {
                 match self {$(
                     Op::$variant => const { &Schema {
-                        name: stringify!($name),
+                        name: ops!(@first $($mil,)? stringify!($name)),
                         doc: concat!($($doc),+),
                         slots: &[$(Slot {
                             name: stringify!($slot),
@@ -69,7 +72,7 @@ macro_rules! ops {
             }
 
             pub fn from_name(name: &str) -> Option<Self> {
-                match name { $(stringify!($name) => Some(Op::$variant),)* _ => None }
+                Self::ALL.iter().copied().find(|op| op.name() == name)
             }
         }
 

@@ -28,6 +28,12 @@ pub fn gelu(x: f64, [mode, _]: [f64; 2]) -> f64 {
     }
 }
 
+/// The remainder with the sign of `y`, as in Python.
+pub fn modulo(x: f64, y: f64) -> f64 {
+    let rest = x % y;
+    if rest != 0.0 && (rest < 0.0) != (y < 0.0) { rest + y } else { rest }
+}
+
 pub const SELECT: Semantics = Semantics::General {
     infer: |call| {
         if call.ty("cond").dtype != DType::Bool {
@@ -42,7 +48,9 @@ pub const SELECT: Semantics = Semantics::General {
 
 pub const CAST: Semantics = Semantics::General {
     infer: |call| {
-        let names = ["fp16", "fp32", "int8", "uint8", "int16", "uint16", "int32", "bool"];
+        let names = [
+            "fp16", "fp32", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "bool",
+        ];
         let dtype = DType::from_name(names[call.choice("dtype", &names)?]).expect("each name is a type");
         Ok(call.ty("x").with_dtype(dtype))
     },

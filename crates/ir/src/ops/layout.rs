@@ -38,6 +38,12 @@ pub fn squeeze(call: Call<'_>) -> Result<Shape> {
     Ok(kept.map(|(_, &extent)| extent).collect())
 }
 
+pub fn flatten2d(call: Call<'_>) -> Result<Shape> {
+    let shape = call.shape("x");
+    let axis = if call.int("axis") == shape.len() as isize { shape.len() } else { call.axis(shape.len())? };
+    Ok([&shape[..axis], &shape[axis..]].iter().map(|part| part.iter().product()).collect())
+}
+
 /// For each axis of a `transpose`'s result, the axis of `x` that it was.
 pub fn permutation(call: Call<'_>) -> Result<Shape> {
     let (perm, rank) = (call.ints("perm"), call.ty("x").rank());

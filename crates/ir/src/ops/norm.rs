@@ -76,3 +76,9 @@ pub const RMS_NORM: Semantics = Semantics::General {
     infer: |call| infer(call, &["gamma"]),
     reference: |call, inputs, _| normalise(call, &inputs[0], &inputs[1..]),
 };
+
+/// Not a [`Semantics::Reduce`]: passes take those to scale with their operand.
+pub const PRODUCT: Semantics = Semantics::General {
+    infer: |call| call.reduced_type(),
+    reference: |call, inputs, _| Ok(inputs[0].reduce(&call.axes()?, |xs| xs.iter().product())),
+};

@@ -1,4 +1,4 @@
-//! Matrix products, and the compressed weights that feed them.
+//! Matrix products.
 
 use anekit_base::Result;
 
@@ -119,36 +119,5 @@ pub const LINEAR: Semantics = Semantics::General {
     reference: |call, inputs, _| {
         let product = Product::of(call)?.multiply(&inputs[0], &inputs[1]);
         Ok(inputs[2..].iter().fold(product, |product, bias| product.zip(bias, |x, bias| x + bias)))
-    },
-};
-
-/// A `scale` or `zero_point`, shaped to broadcast along the op's `axis`.
-fn along_axis(call: Call<'_>, name: &str) -> Result<Array> {
-    let [data, tensor] = ["quantized_data", name].map(|name| call.attribute(name).expect("it is required"));
-    let mut shape: Shape = data.shape().iter().map(|_| 1).collect();
-    if tensor.ty().count() > 1 {
-        let axis = call.axis(shape.len())?;
-        shape[axis] = data.shape()[axis];
-        if tensor.shape() != [shape[axis]] {
-            return Err(mistake(format!("`{name}` is {}, but axis {axis} has {}", tensor.ty(), shape[axis])));
-        }
-    }
-    Ok(Array { shape, data: tensor.values().collect() })
-}
-
-pub const AFFINE_DEQUANTIZE: Semantics = Semantics::General {
-    infer: |call| {
-        let [data, scale] =
-            ["quantized_data", "scale"].map(|name| call.attribute(name).expect("it is required"));
-        if !data.dtype().is_integer() || !scale.dtype().is_float() {
-            return Err(mistake("`quantized_data` must hold integers, and `scale` floats"));
-        }
-        along_axis(call, "zero_point").and(along_axis(call, "scale"))?;
-        Ok(data.ty().with_dtype(scale.dtype()))
-    },
-    reference: |call, _, _| {
-        let data = Array::from(call.attribute("quantized_data").expect("it is required"));
-        let centred = data.zip(&along_axis(call, "zero_point")?, |code, zero| code - zero);
-        Ok(centred.zip(&along_axis(call, "scale")?, |code, scale| code * scale))
     },
 };

@@ -3,7 +3,7 @@
 use anekit_base::{Error, Result};
 
 use crate::call::mistake;
-use crate::{Array, Call, Semantics, Shape, Window};
+use crate::{Call, Shape, Window};
 
 /// An operand with one entry for each axis of `x`; `default` throughout if it is absent.
 fn per_axis(call: Call<'_>, name: &str, default: isize) -> Result<Vec<isize>> {
@@ -62,6 +62,14 @@ pub fn by_index(call: Call<'_>) -> Result<Vec<Window>> {
     Ok(vec![window])
 }
 
+pub fn reverse(call: Call<'_>) -> Result<Vec<Window>> {
+    let mut window = Window::whole(call.shape("x"));
+    for axis in call.axes()? {
+        (window.begin[axis], window.step[axis]) = (window.size[axis] - 1, -1);
+    }
+    Ok(vec![window])
+}
+
 pub fn crop(call: Call<'_>) -> Result<Vec<Window>> {
     let shape = call.shape("x");
     let mut window = Window::whole(shape);
@@ -110,31 +118,3 @@ pub fn gathered_position(index: f64, extent: usize) -> Result<usize> {
         "check the model's inputs",
     ))
 }
-
-pub const GATHER: Semantics = Semantics::General {
-    infer: |call| {
-        let (x, indices) = (call.ty("x"), call.ty("indices"));
-        if call.int("batch_dims") != 0 {
-            return Err(Error::unsupported(
-                "`batch_dims` other than 0 is not implemented",
-                "gather per batch",
-            ));
-        }
-        if !indices.dtype.is_integer() {
-            return Err(mistake(format!("`indices` is {}, but must hold integers", indices.dtype)));
-        }
-        let axis = call.axis(x.rank())?;
-        Ok(x.with_shape(&[&x.shape[..axis], &indices.shape, &x.shape[axis + 1..]].concat()))
-    },
-    reference: |call, inputs, shape| {
-        let (x, axis) = (&inputs[0], call.axis(inputs[0].shape.len())?);
-        let inner: usize = x.shape[axis + 1..].iter().product();
-        let mut data = Vec::new();
-        for block in x.data.chunks(x.shape[axis] * inner) {
-            for &index in &inputs[1].data {
-                data.extend(&block[gathered_position(index, x.shape[axis])? * inner..][..inner]);
-            }
-        }
-        Ok(Array { shape: shape.into(), data })
-    },
-};
