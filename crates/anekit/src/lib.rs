@@ -15,6 +15,7 @@
 
 #![warn(missing_docs)]
 
+pub mod check;
 mod compile;
 mod language_model;
 mod metal;
@@ -29,6 +30,7 @@ pub use anekit_ir::DType;
 pub use anekit_models::{Finish, GenerateOptions, Generation, Prompt, Score};
 pub use anekit_runtime::DeviceChoice as Device;
 pub use anekit_runtime::cache::{Cache, CacheEntry};
+pub use check::check;
 pub use compile::{Compiled, Sample, compile, default_chip};
 pub use language_model::LanguageModel;
 pub use metal::SharedEvent;

@@ -32,6 +32,8 @@ enum Command {
     Score(commands::Score),
     /// Run a MIL program on tensors from NumPy files
     Run(commands::Run),
+    /// Say whether a model runs on a chip, why not, what fp16 does to it, and how fast it may be
+    Check(commands::Check),
     /// Write a model's engine programs, and all that running them needs, to a folder
     Compile(commands::Compile),
     /// Test this machine's Neural Engine against the simulator, op by op
@@ -58,6 +60,9 @@ fn main() -> ExitCode {
         Command::Generate(command) => command.execute(&terminal),
         Command::Score(command) => command.execute(&terminal),
         Command::Run(command) => command.execute(&terminal),
+        Command::Check(command) => {
+            return command.execute(&terminal).unwrap_or_else(|error| fail(&terminal, &error));
+        }
         Command::Compile(command) => command.execute(&terminal),
         Command::Doctor(command) => {
             return command.execute(&terminal).unwrap_or_else(|error| fail(&terminal, &error));

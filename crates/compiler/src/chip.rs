@@ -42,6 +42,11 @@ impl Chip {
         self.generation
     }
 
+    /// Whether it is neither Pro, Max nor Ultra.
+    pub fn is_base(self) -> bool {
+        self.tier == 0
+    }
+
     /// The most positions on either of the last two axes.
     pub fn max_extent(self) -> usize {
         if self.generation >= 4 { 65536 } else { 16384 }

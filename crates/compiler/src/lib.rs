@@ -3,6 +3,7 @@
 //! [`canonicalize`] first; measure [`Ranges`] on its result; then [`lower`].
 
 mod chip;
+pub mod cost;
 mod cut;
 mod forms;
 mod partition;
@@ -18,7 +19,7 @@ pub use chip::Chip;
 pub use cut::cut;
 pub use forms::{Routes, attested_forms, attested_routes, form_of};
 pub use plan::{Function, Placement, PortSpec, Step};
-pub use rules::{Effect, Finding, Rule, findings};
+pub use rules::{Effect, Finding, Remark, Rule, findings, review};
 pub use scaling::{Key as RangeKey, Ranges};
 
 /// Layers above which a decoder's program failed to run (ANEForge, pull request 254).
@@ -58,15 +59,34 @@ pub struct Module {
 
 /// Plans each function for `chip`. Without `ranges` nothing is scaled.
 pub fn lower(module: &Module, chip: Chip, ranges: Option<&Ranges>) -> Result<Vec<Function<Graph>>> {
+    lower_with(module, chip, ranges, &mut scaling::WeightStatistics::default())
+}
+
+/// [`lower`] for each of `chips`, measuring the weights once for all of them.
+pub fn lower_for_each(module: &Module, chips: &[Chip], ranges: Option<&Ranges>) -> Result<Vec<Vec<Function<Graph>>>> {
     let mut weights = scaling::WeightStatistics::default();
-    let scales = scaling::solve(module, chip, ranges, &mut weights);
+    chips.iter().map(|&chip| lower_with(module, chip, ranges, &mut weights)).collect()
+}
+
+/// The graph as a plain conversion to fp16 leaves it: nothing is scaled or decomposed.
+pub fn in_fp16(source: &Graph) -> Result<Graph> {
+    passes::retype(&passes::fold_constants(source)?, DType::Fp16)
+}
+
+fn lower_with(
+    module: &Module,
+    chip: Chip,
+    ranges: Option<&Ranges>,
+    weights: &mut scaling::WeightStatistics,
+) -> Result<Vec<Function<Graph>>> {
+    let scales = scaling::solve(module, chip, ranges, weights);
     let lower_one = |(name, source): &(String, Canonical)| {
-        let scaled = scaling::apply(source, &scales, &mut weights)?;
+        let scaled = scaling::apply(source, &scales, weights)?;
         let graph = checked("scale", scaled.graph)?;
-        let exposed = passes::exposed_values(&graph, chip, &mut weights);
+        let exposed = passes::exposed_values(&graph, chip, weights);
         let (graph, watched) = passes::decompose(&graph, chip, &exposed)?;
         let ports = partition::Ports { inputs: scaled.inputs, outputs: scaled.outputs, links: &module.links };
-        partition::partition(name, &checked("decompose", graph)?, chip, &watched, ports, &mut weights)
+        partition::partition(name, &checked("decompose", graph)?, chip, &watched, ports, weights)
     };
     module.functions.iter().map(lower_one).collect()
 }

@@ -3,6 +3,7 @@
 pub mod cache;
 mod calibration;
 mod call;
+pub mod check;
 pub mod device;
 pub mod doctor;
 pub mod folder;

@@ -27,7 +27,7 @@ pub struct Session {
 }
 
 impl Session {
-    fn new(devices: Devices, functions: Vec<Function<Source>>, compiled_for: Option<Chip>) -> Self {
+    pub(crate) fn new(devices: Devices, functions: Vec<Function<Source>>, compiled_for: Option<Chip>) -> Self {
         Self {
             devices,
             functions: functions.into(),

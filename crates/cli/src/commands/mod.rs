@@ -1,6 +1,7 @@
 //! One file for each command, and the flags that they share.
 
 mod cache;
+mod check;
 mod compile;
 mod doctor;
 mod generate;
@@ -14,6 +15,7 @@ use anekit::{Device, Error, Options};
 use clap::Args;
 
 pub use self::cache::Cache;
+pub use self::check::Check;
 pub use self::compile::Compile;
 pub use self::doctor::Doctor;
 pub use self::generate::Generate;

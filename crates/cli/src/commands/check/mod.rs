@@ -1,0 +1,63 @@
+//! `anekit check`
+
+mod html;
+mod text;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anekit::check::Report;
+use anekit::{Chip, Device, Options, Result};
+use anekit_base::files;
+use clap::Args;
+use serde_json::json;
+
+use super::{Compute, Shapes, parse, set};
+use crate::inputs;
+use crate::terminal::Terminal;
+
+#[derive(Args)]
+pub struct Check {
+    /// A .mlpackage, .mlmodelc, .mil or .onnx, or the output of `compile`
+    model: PathBuf,
+    /// The chips, side by side [default: this Mac's, or else m4]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = parse::<Chip>)]
+    chip: Vec<Chip>,
+    /// NAME=FILE.npy or FILE.npz: find the first op that fp16 breaks; may be repeated
+    #[arg(long)]
+    input: Vec<String>,
+    /// The function to check [default: main]
+    #[arg(long, value_name = "NAME")]
+    function: Option<String>,
+    /// Check the program as it is written, with no rewriting or scaling
+    #[arg(long)]
+    as_is: bool,
+    /// Also write a page with the graph, and each layer's placement, time and error
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    shapes: Shapes,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+impl Check {
+    pub fn execute(mut self, terminal: &Terminal) -> Result<ExitCode> {
+        if self.chip.is_empty() {
+            let simulated = if let Device::Sim(chip) = self.compute.device { chip } else { None };
+            self.chip.push(simulated.unwrap_or_else(anekit::default_chip));
+        }
+        let options = set(self.compute.options(terminal).as_is(self.as_is), self.function, Options::function);
+        let given: Vec<_> = self.input.iter().map(|value| inputs::read(value, Some(""))).collect::<Result<_>>()?;
+        let given: Vec<_> = given.iter().flatten().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
+        let reports = anekit::check(&self.model, &self.chip, &given, &self.shapes.apply(options))?;
+        let model = self.model.display().to_string();
+        if let Some(path) = &self.html {
+            let page = html::page(&model, &reports);
+            files::write_atomically(path, |file| file.write_all(page.as_bytes()))?;
+        }
+        terminal.result(&json!({ "reports": reports }), &text::render(&model, &reports))?;
+        Ok(if reports.iter().all(Report::ok) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}

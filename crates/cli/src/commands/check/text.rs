@@ -1,0 +1,152 @@
+//! Reports as a compiler prints them: the findings, with repeats grouped, and then the chips side by side.
+
+use std::collections::BTreeMap;
+
+use anekit::check::{Finding, Placement, Report, Verdict};
+use serde_json::{Value, json};
+
+use crate::terminal::harmless;
+
+/// Layers of a group, and programs of a chip, that are shown.
+const SHOWN: usize = 4;
+
+/// The findings of one rule that have one severity and one fix, on any of the chips.
+pub struct Group<'a> {
+    pub first: &'a Finding,
+    /// Each layer's name and message.
+    pub layers: Vec<(&'a str, &'a str)>,
+    pub chips: Vec<String>,
+}
+
+pub fn groups(reports: &[Report]) -> Vec<Group<'_>> {
+    let mut groups: Vec<Group<'_>> = Vec::new();
+    for report in reports {
+        let mut own: Vec<Group<'_>> = Vec::new();
+        for finding in &report.findings {
+            let position = own.iter().position(|group| is_alike(group.first, finding)).unwrap_or_else(|| {
+                own.push(Group { first: finding, layers: Vec::new(), chips: vec![report.chip.to_string()] });
+                own.len() - 1
+            });
+            own[position].layers.push((&finding.op, &finding.message));
+        }
+        for group in own {
+            match groups.iter_mut().find(|known| is_alike(known.first, group.first) && known.layers == group.layers) {
+                Some(known) => known.chips.extend(group.chips),
+                None => groups.push(group),
+            }
+        }
+    }
+    groups.sort_by_key(|group| group.first.severity);
+    groups
+}
+
+fn is_alike(a: &Finding, b: &Finding) -> bool {
+    (&a.rule, a.severity, &a.fix) == (&b.rule, b.severity, &b.fix)
+}
+
+/// An enum's name in the JSON.
+pub fn word(value: Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+pub fn percent(error: f64) -> String {
+    if error.is_finite() { format!("{:.2}%", error * 100.0) } else { "overflow".into() }
+}
+
+fn one_line(name: &str) -> String {
+    harmless(name).replace('\n', "\\n")
+}
+
+fn render_group(model: &str, group: &Group<'_>) -> String {
+    let Finding { rule, severity, message, fix, evidence, .. } = group.first;
+    let mut lines = vec![format!("{}[{rule}]: {}", word(json!(severity)), harmless(message))];
+    for (position, &(name, own)) in group.layers.iter().take(SHOWN).enumerate() {
+        lines.push(match position {
+            0 if name.is_empty() => format!("  --> {model}"),
+            0 => format!("  --> {model}: `{}`", one_line(name)),
+            _ if own == message => format!("   | also `{}`", one_line(name)),
+            _ => format!("   | also `{}`: {}", one_line(name), one_line(own)),
+        });
+    }
+    if group.layers.len() > SHOWN {
+        lines.push(format!("   | and {} more; --json lists them all", group.layers.len() - SHOWN));
+    }
+    lines.push(format!("   = on: {}\n   = fix: {}\n   = evidence: {evidence}\n\n", group.chips.join(", "), harmless(fix)));
+    lines.join("\n")
+}
+
+/// The summary: a heading, and a cell for each chip. Rows that no chip fills are left out.
+pub fn table(reports: &[Report]) -> Vec<(&'static str, Vec<String>)> {
+    fn layers(report: &Report, placement: Placement) -> Option<String> {
+        let count = report.layers.iter().filter(|layer| layer.placement == placement).count();
+        (count > 0).then(|| count.to_string())
+    }
+    fn estimate(report: &Report, ms: Option<f64>) -> Option<String> {
+        let mark = if report.programs.iter().any(|program| program.extrapolated.is_some()) { " *" } else { "" };
+        ms.map(|ms| format!("~{ms:.2} ms{mark}"))
+    }
+    type Cell = fn(&Report) -> Option<String>;
+    let rows: [(&str, Cell); 10] = [
+        ("chip", |report| Some(report.chip.to_string())),
+        ("verdict", |report| Some(word(json!(report.verdict)))),
+        ("layers on the engine", |report| layers(report, Placement::Engine).filter(|_| report.verdict != Verdict::Blocked)),
+        ("layers on the host", |report| layers(report, Placement::Host)),
+        ("layers folded away", |report| layers(report, Placement::Folded)),
+        ("layers refused", |report| layers(report, Placement::Refused)),
+        // Rounded down, so that 100% means all.
+        ("arithmetic on the engine", |report| report.engine_flop_share.map(|share| format!("{:.1}%", (share * 1e3).floor() / 10.0))),
+        ("estimated time on the engine", |report| estimate(report, report.estimate_ms)),
+        ("estimated with copies", |report| estimate(report, report.estimate_with_copies_ms)),
+        ("output error, simulated", |report| report.output_error.map(percent)),
+    ];
+    let filled = rows.into_iter().filter(|(_, cell)| reports.iter().any(|report| cell(report).is_some()));
+    let cells = |cell: Cell| reports.iter().map(|report| cell(report).unwrap_or("-".into())).collect();
+    filled.map(|(heading, cell)| (heading, cells(cell))).collect()
+}
+
+/// A chip's programs, and what it leaves to the host.
+pub fn details(report: &Report, most: usize) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (number, program) in (1..).zip(&report.programs).take(most) {
+        let outside = program.extrapolated.as_ref().map(|why| format!(" (* outside the measured range: {why})"));
+        lines.push(format!(
+            "program {number}: {} ops, estimated {:.2} ms, bound by {}{}",
+            program.ops,
+            program.estimate_ms,
+            word(json!(program.bound)),
+            outside.unwrap_or_default()
+        ));
+    }
+    if report.programs.len() > most {
+        lines.push(format!("and {} more programs", report.programs.len() - most));
+    }
+    for (placement, heading) in [(Placement::Engine, "engine"), (Placement::Host, "host, not in the estimate")] {
+        let mut counts = BTreeMap::<&str, usize>::new();
+        for layer in report.layers.iter().filter(|layer| layer.placement == placement) {
+            *counts.entry(&layer.op).or_default() += 1;
+        }
+        let counts: Vec<String> = counts.iter().map(|(op, count)| format!("{count} {op}")).collect();
+        if !counts.is_empty() && report.verdict != Verdict::Blocked {
+            lines.push(format!("{heading}: {}", counts.join(", ")));
+        }
+    }
+    lines
+}
+
+pub fn render(model: &str, reports: &[Report]) -> String {
+    let mut text: String = groups(reports).iter().map(|group| render_group(model, group)).collect();
+    for (heading, cells) in table(reports) {
+        let cells: String = cells.iter().map(|cell| format!("{cell:16}")).collect();
+        text += &format!("{heading:30}{}\n", cells.trim_end());
+    }
+    for report in reports {
+        let lines = details(report, SHOWN);
+        if !lines.is_empty() {
+            text += &format!("\n{}\n  {}\n", report.chip, lines.join("\n  "));
+        }
+    }
+    if reports.iter().any(|report| report.ok() && report.output_error.is_none()) {
+        text += "\nThe numbers were not checked: give --input to find overflow and drift.\n";
+    }
+    text
+}

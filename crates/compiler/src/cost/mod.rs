@@ -1,0 +1,117 @@
+//! Estimates a program's latency: a dispatch, plus each op's arithmetic or memory traffic, whichever
+//! is slower. `tools/latency/fit.py` fits `coefficients.csv`, and checks that it computes as this does.
+
+mod features;
+
+use anekit_ir::Graph;
+use serde::Serialize;
+
+pub use self::features::{Features, Kernel, Storage, multiply_adds};
+use crate::Chip;
+
+const TABLE: &str = include_str!("coefficients.csv");
+
+/// What takes most of a program's time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Bound {
+    /// The fixed cost of a call.
+    Dispatch,
+    /// Moving weights and activations.
+    Bandwidth,
+    /// Multiply-adds.
+    Compute,
+}
+
+#[derive(Clone, Debug)]
+pub struct Estimate {
+    pub ms: f64,
+    /// With the host copying inputs in and outputs out.
+    pub with_copies_ms: f64,
+    pub bound: Bound,
+    /// By position in [`Graph::nodes`].
+    pub node_ms: Vec<f64>,
+    /// How the program lies outside what has been timed, if it does.
+    pub extrapolated: Option<String>,
+}
+
+/// One chip's row of the table.
+struct Coefficients(Vec<(&'static str, f64)>);
+
+impl Coefficients {
+    fn of(chip: Chip) -> Self {
+        let mut lines = TABLE.lines().filter(|line| !line.starts_with('#'));
+        let (header, start) = (lines.next().unwrap_or_default(), format!("{chip},"));
+        let row = lines.find(|line| line.starts_with(&start)).expect("the table has every chip");
+        let cells = header.split(',').zip(row.split(',')).skip(1);
+        Self(cells.map(|(name, cell)| (name, cell.parse().expect("the table holds numbers"))).collect())
+    }
+
+    fn get(&self, name: &str) -> f64 {
+        self.0.iter().find(|(own, _)| *own == name).expect("the table has every column").1
+    }
+
+    fn factor(&self, applies: bool, name: &str) -> f64 {
+        if applies { self.get(name) } else { 1.0 }
+    }
+
+    /// Milliseconds of arithmetic, and of memory traffic.
+    fn times(&self, kernel: &Kernel) -> (f64, f64) {
+        let compute = kernel.multiply_adds / (self.get("tera_macs_per_s") * 1e9)
+            * self.factor(kernel.has_window, "window_factor")
+            * self.factor(kernel.has_int8_operands, "w8a8_factor");
+        let passes = (kernel.operand_bytes / (self.get("tile_mb") * 1e6)).max(1.0);
+        let weights = kernel.weight_bytes * passes / (self.get("weight_gb_per_s") * 1e6)
+            * self.factor(kernel.storage == Storage::Integer, "integer_factor")
+            * self.factor(kernel.storage == Storage::Palette, "palette_factor")
+            * self.factor(kernel.storage == Storage::Sparse, "sparse_factor")
+            * self.factor(kernel.stalls, "stall_factor");
+        (compute, weights + kernel.activation_bytes / (self.get("activation_gb_per_s") * 1e6))
+    }
+
+    fn extrapolation(&self, features: &Features, chip: Chip) -> Option<String> {
+        let total = |of: fn(&Kernel) -> f64| features.kernels.iter().map(of).sum::<f64>();
+        let sizes = [
+            ("arithmetic", total(|kernel| kernel.multiply_adds), "most_macs"),
+            ("weights", total(|kernel| kernel.weight_bytes), "most_weight_bytes"),
+            ("input and output", features.port_bytes, "most_port_bytes"),
+            ("ops", features.kernels.len() as f64, "most_kernels"),
+        ];
+        if self.get("rows") == 0.0 {
+            return Some(format!("no {chip} has been timed"));
+        }
+        let larger = sizes.into_iter().find(|(_, size, column)| *size > self.get(column));
+        let larger = larger.map(|(what, ..)| format!("more {what} than any program timed on {chip}"));
+        larger.or_else(|| features.untimed.map(|op| format!("no timed program holds {op}")))
+    }
+}
+
+pub fn estimate(graph: &Graph, chip: Chip) -> Estimate {
+    estimate_from(&Features::of(graph, chip), chip)
+}
+
+pub fn estimate_from(features: &Features, chip: Chip) -> Estimate {
+    let table = Coefficients::of(chip);
+    let (dispatch, mut computing, mut moving) = (table.get("dispatch_ms"), 0.0, 0.0);
+    let mut node_ms = vec![0.0; features.nodes];
+    for kernel in &features.kernels {
+        let (compute, memory) = table.times(kernel);
+        // A maximum with a rounded corner: the two overlap, but not perfectly.
+        let ms = (compute.powi(3) + memory.powi(3)).cbrt();
+        *if compute > memory { &mut computing } else { &mut moving } += ms;
+        node_ms[kernel.node] = ms;
+    }
+    let ms = dispatch + computing + moving;
+    Estimate {
+        ms,
+        with_copies_ms: ms + features.port_bytes / (table.get("copy_gb_per_s") * 1e6),
+        bound: match computing > moving {
+            _ if dispatch >= f64::max(computing, moving) => Bound::Dispatch,
+            true => Bound::Compute,
+            false => Bound::Bandwidth,
+        },
+        node_ms,
+        extrapolated: table.extrapolation(features, chip),
+    }
+}

@@ -1,0 +1,110 @@
+//! Turns what the rules find, before and after compiling, into findings and a verdict.
+
+use std::collections::HashSet;
+
+use anekit_compiler::{Chip, Effect, Remark, Rule, form_of, review};
+use anekit_ir::{Graph, Node};
+
+use super::layers::is_glue;
+use super::{Finding, Placement, Report, Severity, Verdict};
+
+/// How much a remark matters in a program that goes to the chip.
+fn severity(rule: &Rule) -> Severity {
+    match rule.effect {
+        _ if rule.is_certain() => Severity::Error,
+        Effect::Slow => Severity::Note,
+        // Seen once, in a pattern that every transformer has.
+        _ if rule.id == Rule::TRANSPOSE_MATMUL_INF.id => Severity::Note,
+        _ => Severity::Warning,
+    }
+}
+
+/// Judges a program that the chip gets unchanged.
+pub fn as_is(report: &mut Report, program: &Graph) {
+    let mut refused = HashSet::new();
+    for remark in review(program, report.chip) {
+        if remark.rule.effect == Effect::Refused {
+            report.verdict = Verdict::Blocked;
+            refused.insert(remark.layer.clone());
+        }
+        let severity = severity(remark.rule);
+        report.findings.push(Finding::of(remark, severity));
+    }
+    for layer in report.layers.iter_mut().filter(|layer| refused.contains(&layer.name)) {
+        layer.placement = Placement::Refused;
+    }
+}
+
+/// Judges `source` by what the compiler made of it. The report's layers are placed already.
+pub fn compiled(report: &mut Report, source: &Graph, steps: &[(Placement, &Graph)]) {
+    let chip = report.chip;
+    let steps_on = |wanted| steps.iter().filter(move |(placement, _)| *placement == wanted).map(|step| step.1);
+    let named_where = |is_wanted: fn(Placement) -> bool| -> HashSet<String> {
+        report.layers.iter().filter(|layer| is_wanted(layer.placement)).map(|layer| layer.name.clone()).collect()
+    };
+    let (on_host, layers) = (named_where(|placement| placement == Placement::Host), named_where(|_| true));
+    let mut remaining: Vec<Remark> = steps_on(Placement::Engine).flat_map(|program| review(program, chip)).collect();
+    remaining.retain(|remark| remark.rule.is_certain() || layers.contains(&remark.layer));
+    let remains: HashSet<(&str, &str)> = remaining.iter().map(|remark| (remark.rule.id, &*remark.layer)).collect();
+
+    let (mut explained, mut converts) = (HashSet::new(), false);
+    for remark in review(source, chip) {
+        let (rule, is_on_host) = (remark.rule, on_host.contains(&remark.layer));
+        let is_conversion = rule.id == Rule::FP16_ONLY.id && remark.message.contains("fp32");
+        if rule.effect == Effect::Slow || remains.contains(&(rule.id, &remark.layer)) || is_conversion && converts {
+            continue;
+        }
+        let mut finding = Finding::of(remark, Severity::Note);
+        if is_conversion {
+            converts = true;
+            finding.message = "the model computes in fp32 from here on, and the engine only in fp16".into();
+            finding.fix = "anekit converts it; --input shows what that does to the numbers".into();
+        } else if is_on_host {
+            explained.insert(finding.op.clone());
+            (finding.severity, finding.fix) = (Severity::Warning, format!("{}; anekit runs it on the host", rule.fix));
+        } else {
+            finding.fix = format!("{}; anekit rewrites it for you", rule.fix);
+        }
+        report.verdict = Verdict::RunsRewritten;
+        report.findings.push(finding);
+    }
+    for step in steps_on(Placement::Host) {
+        report.verdict = Verdict::NeedsHost;
+        let only_glue = step.nodes().iter().all(|node| is_glue(node.op));
+        let nodes = step.nodes().iter().filter(|node| only_glue || on_host.contains(&*node.label) && !is_glue(node.op));
+        let unexplained = nodes.filter(|node| explained.insert(node.label.to_string()));
+        report.findings.extend(unexplained.map(|node| on_the_host(step, node, chip)));
+    }
+    for remark in remaining {
+        if remark.rule.effect == Effect::Refused {
+            report.verdict = Verdict::Blocked;
+        }
+        let severity = severity(remark.rule);
+        report.findings.push(Finding::of(remark, severity));
+    }
+}
+
+fn on_the_host(step: &Graph, node: &Node, chip: Chip) -> Finding {
+    let mut dtypes = node.inputs().chain(node.results.iter().copied()).map(|value| step.ty(value).dtype);
+    let is_broken = |rule: &&Rule| rule.id != Rule::FP16_ONLY.id && rule.is_certain();
+    let broken = Rule::ALL.iter().filter(is_broken).find_map(|rule| Some((rule, rule.check(step, node, chip)?)));
+    if let Some((rule, message)) = broken {
+        let finding = Finding::of(Remark { rule, layer: node.label.to_string(), message }, Severity::Warning);
+        return Finding { fix: format!("{}; anekit runs it on the host", rule.fix), ..finding };
+    }
+    let reason = match dtypes.find(|dtype| !dtype.is_float()) {
+        Some(dtype) => format!("it works on {dtype}, and engine programs hold only fp16"),
+        None if anekit_compiler::attested_routes(&form_of(node)).is_none() => {
+            format!("{} is not known to run well on the chip", form_of(node))
+        }
+        None => "its operands are all constants, or too large for fp16".into(),
+    };
+    Finding {
+        rule: "host-op".into(),
+        op: node.label.to_string(),
+        severity: Severity::Warning,
+        message: format!("it runs on the host: {reason}"),
+        fix: "move it to the start or the end of the model, where it costs no hand-over".into(),
+        evidence: "the op forms that ANEForge, maderix/ANE and Orion have run".into(),
+    }
+}
