@@ -1,8 +1,12 @@
-//! MIL text, weight blobs and NumPy files.
+//! Core ML, MIL text, weight blobs and NumPy files.
 
 pub mod blob;
+pub mod coreml;
 pub mod mil;
 mod model;
 pub mod npy;
+mod signature;
+pub mod state;
 
-pub use model::{ReadOptions, read_model};
+pub use model::{ReadOptions, is_model, read_model, read_signature};
+pub use signature::{ColorSpace, Signature};

@@ -1,41 +1,56 @@
 //! Builds the graph of one function. The ops' schemas say everything about their operands.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use anekit_base::{Error, Result};
-use anekit_ir::{Builder, Graph, Op, Operand, Value};
+use anekit_ir::{Builder, Graph, Op, Operand, Type, Value};
 use smallvec::{SmallVec, smallvec};
 
-use super::parser;
+use super::ports::{fits, fix_shape, spelt};
 use super::source::Source;
-use super::syntax::{self, Function, Name, Program, Statement};
+use super::syntax::{self, Function, Name, Program, Statement, TypeKind};
 use super::value::ValueReader;
-use super::weights::WeightFiles;
+use crate::state;
 
-pub fn import(source: Source<'_>, folder: &Path, name: Option<&str>, weights: &WeightFiles) -> Result<Graph> {
-    let program = parser::parse(source)?;
-    let values = ValueReader { source, folder, weights };
-    let importer = Importer { source, values, builder: Builder::new(), variables: HashMap::new() };
-    importer.function(choose(source, &program, name)?)
+/// Shapes by the names of inputs.
+type Shapes = [(String, Vec<usize>)];
+
+/// A flexible input gets its shape from `chosen`, else from the function's defaults, else from `defaults`.
+pub fn import<'t>(
+    values: ValueReader<'t>,
+    function: &Function<'t>,
+    chosen: &Shapes,
+    defaults: &Shapes,
+) -> Result<Graph> {
+    let source = values.source;
+    let mut importer = Importer {
+        source,
+        values,
+        builder: Builder::new(),
+        variables: HashMap::new(),
+        states: Vec::new(),
+        class_names: Vec::new(),
+        folds: function.uses("shape") || function.parameters.iter().any(syntax::Variable::is_flexible),
+    };
+    importer.parameters(function, chosen, defaults)?;
+    importer
+        .body(function)
+        .map_err(|error| if source.text.is_some() { error } else { error.within(source.name) })
 }
 
-fn choose<'p, 't>(
-    source: Source<'_>,
-    program: &'p Program<'t>,
-    name: Option<&str>,
-) -> Result<&'p Function<'t>> {
-    let wanted = name.unwrap_or("main");
-    let mut named = program.functions.iter().filter(|function| function.name.text == wanted);
-    match (named.next(), named.next(), program.functions.as_slice()) {
-        (_, Some(second), _) => Err(defined_twice(source, second.name)),
-        (Some(function), ..) => Ok(function),
-        (.., [only]) if name.is_none() => Ok(only),
-        (.., all) => {
+/// The function `name`; by default `main`, or else the only one.
+pub fn choose<'t>(source: Source<'_>, mut program: Program<'t>, name: Option<&str>) -> Result<Function<'t>> {
+    let (wanted, all) = (name.unwrap_or("main"), &program.functions);
+    let mut named = (0..all.len()).filter(|&position| all[position].name.text == wanted);
+    match (named.next(), named.next()) {
+        (_, Some(second)) => Err(defined_twice(source, all[second].name)),
+        (Some(position), _) => Ok(program.functions.swap_remove(position)),
+        _ if all.len() == 1 && name.is_none() => Ok(program.functions.swap_remove(0)),
+        _ => {
             let names: Vec<_> = all.iter().map(|function| function.name.text).collect();
             Err(Error::invalid(
                 format!("{} has no function `{wanted}`; it has {}", source.name, names.join(", ")),
-                "name one of its functions",
+                "name one of its functions with --function",
             ))
         }
     }
@@ -50,34 +65,85 @@ struct Importer<'t> {
     values: ValueReader<'t>,
     builder: Builder,
     variables: HashMap<&'t str, Value>,
+    /// What each state holds at this point of the program.
+    states: Vec<(&'t str, Value)>,
+    /// A classifier's variables that hold names, which the graph leaves out.
+    class_names: Vec<&'t str>,
+    /// Whether ops on constants are computed here. Other programs keep the ops that they were written with.
+    folds: bool,
 }
 
 impl<'t> Importer<'t> {
-    fn function(mut self, function: &Function<'t>) -> Result<Graph> {
-        let source = self.source;
-        for syntax::Variable { ty, name } in &function.parameters {
-            let input = self.builder.input(name.text, self.values.ty(ty)?);
-            self.define(*name, input.map_err(|error| source.locate(name.span, error))?)?;
+    fn parameters(&mut self, function: &Function<'t>, chosen: &Shapes, defaults: &Shapes) -> Result<()> {
+        let names: Vec<_> = function.parameters.iter().map(|parameter| parameter.name.text).collect();
+        if let Some((name, _)) = chosen.iter().find(|(name, _)| !names.contains(&name.as_str())) {
+            let remedy = format!("the model takes `{}`", names.join("`, `"));
+            return Err(Error::invalid(format!("there is no input `{name}`"), remedy));
         }
-        function.statements.iter().try_for_each(|statement| self.statement(statement))?;
-        if function.outputs.is_empty() {
+        for parameter in &function.parameters {
+            let (name, (dtype, declared)) = (parameter.name, self.values.declared(&parameter.ty)?);
+            let find =
+                |shapes: &Shapes| shapes.iter().find(|own| own.0 == name.text).map(|own| own.1.clone());
+            let default = function.default_shape(name.text).or_else(|| find(defaults));
+            let shape = fix_shape(name.text, &declared, find(chosen).as_deref(), default.as_deref())?;
+            let input = self.builder.input(name.text, Type { dtype, shape });
+            let input = input.map_err(|error| self.source.locate(name.span, error))?;
+            match parameter.is_state() {
+                true => self.states.push((name.text, input)),
+                false => self.define(name, input)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn body(mut self, function: &Function<'t>) -> Result<Graph> {
+        let source = self.source;
+        for statement in function.statements.iter().filter(|statement| statement.op.text == "classify") {
+            self.class_names.extend(statement.results.first().map(|label| label.name.text));
+            if let Ok(syntax::Argument { operand: syntax::Operand::Variable(classes), .. }) =
+                self.argument(statement, "classes")
+            {
+                self.class_names.push(classes.text);
+            }
+        }
+        for statement in &function.statements {
+            self.statement(statement).map_err(|error| match (source.text, statement.results.first()) {
+                (None, Some(result)) => error.within(format_args!("at `{}`", result.name.text)),
+                _ => error,
+            })?;
+        }
+        if function.outputs.is_empty() && self.states.is_empty() {
             return Err(source.invalid(
                 function.name.span,
                 "the function has no outputs",
                 "name one after `->`",
             ));
         }
-        for &name in &function.outputs {
+        for &name in function.outputs.iter().filter(|name| !self.class_names.contains(&name.text)) {
             let value = self.variable(name)?;
             self.builder.output(name.text, value).map_err(|error| source.locate(name.span, error))?;
         }
-        Ok(self.builder.finish())
+        for &(name, value) in &self.states {
+            self.builder.output(&state::update_of(name), value)?;
+        }
+        let graph = self.builder.finish();
+        Ok(if self.folds { graph.pruned() } else { graph })
     }
 
     fn statement(&mut self, statement: &Statement<'t>) -> Result<()> {
         let op = statement.op;
-        let results = match op.text {
-            "const" => smallvec![self.constant(statement)?],
+        let results = match (op.text, &statement.results[..]) {
+            ("const", [only]) if self.class_names.contains(&only.name.text) => return Ok(()),
+            ("classify", [_, by_class]) => {
+                let probabilities = self.tensor_argument(statement, "probabilities")?;
+                return self.define(by_class.name, probabilities);
+            }
+            ("const", _) => smallvec![self.constant(statement)?],
+            ("read_state", _) => smallvec![self.states[self.state(statement)?].1],
+            ("write_state", _) => self.write_state(statement).map(|()| SmallVec::new())?,
+            ("tensor_buffer_to_tensor" | "tensor_to_tensor_buffer", _) => {
+                smallvec![self.tensor_argument(statement, "input")?]
+            }
             _ => self.node(statement)?,
         };
         if results.len() != statement.results.len() {
@@ -85,15 +151,72 @@ impl<'t> Importer<'t> {
             let cause = format!("`{}` gives {made} result(s), but the statement names {named}", op.text);
             return Err(self.source.invalid(op.span, cause, "declare one variable for each result"));
         }
-        for (syntax::Variable { ty, name }, value) in statement.results.iter().zip(results) {
-            let (declared, inferred) = (self.values.ty(ty)?, self.builder.ty(value));
-            if declared != *inferred {
-                let cause =
-                    format!("`{}` is declared {declared}, but `{}` gives {inferred}", name.text, op.text);
-                return Err(self.source.invalid(ty.span, cause, "correct the type or the operands"));
-            }
-            self.define(*name, value)?;
+        for (result, value) in statement.results.iter().zip(results) {
+            self.check_type(result, op, self.builder.ty(value))?;
+            self.define(result.name, value)?;
         }
+        Ok(())
+    }
+
+    fn check_type(
+        &self,
+        syntax::Variable { ty, name }: &syntax::Variable<'t>,
+        op: Name<'t>,
+        inferred: &Type,
+    ) -> Result<()> {
+        if matches!(ty.kind, TypeKind::Unranked) {
+            return Ok(());
+        }
+        let declared = match self.values.declared(ty)? {
+            (dtype, shape) if dtype == inferred.dtype && fits(&shape, &inferred.shape) => return Ok(()),
+            (dtype, shape) if shape.is_empty() => dtype.to_string(),
+            (dtype, shape) => format!("tensor<{dtype}, [{}]>", spelt(&shape, "?", ", ")),
+        };
+        let cause = format!("`{}` is declared {declared}, but `{}` gives {inferred}", name.text, op.text);
+        Err(self.source.invalid(ty.span, cause, "correct the type, the operands or the inputs' shapes"))
+    }
+
+    fn argument<'s>(&self, statement: &'s Statement<'t>, name: &str) -> Result<&'s syntax::Argument<'t>> {
+        statement.arguments.iter().find(|argument| argument.name.text == name).ok_or_else(|| {
+            let cause = format!("the operand `{name}` of `{}` is missing", statement.op.text);
+            self.source.invalid(statement.op.span, cause, "add it")
+        })
+    }
+
+    fn tensor_argument(&mut self, statement: &Statement<'t>, name: &str) -> Result<Value> {
+        let argument = self.argument(statement, name)?;
+        match self.operand(argument)? {
+            Operand::Value(value) => Ok(value),
+            _ => Err(self.source.invalid(
+                argument.name.span,
+                format!("`{name}` is a tuple"),
+                "pass one tensor",
+            )),
+        }
+    }
+
+    /// The position of the state that a statement reads or writes.
+    fn state(&self, statement: &Statement<'t>) -> Result<usize> {
+        let argument = self.argument(statement, "input")?;
+        let position = match argument.operand {
+            syntax::Operand::Variable(name) => self.states.iter().position(|state| state.0 == name.text),
+            _ => None,
+        };
+        position.ok_or_else(|| {
+            let cause = format!("the `input` of `{}` is not a state", statement.op.text);
+            self.source.invalid(argument.name.span, cause, "pass a parameter of type `state<...>`")
+        })
+    }
+
+    fn write_state(&mut self, statement: &Statement<'t>) -> Result<()> {
+        let (data, position) = (self.tensor_argument(statement, "data")?, self.state(statement)?);
+        let (name, held) = self.states[position];
+        let (held, given) = (self.builder.ty(held), self.builder.ty(data));
+        if held != given {
+            let cause = format!("the state `{name}` holds {held}, but is given {given}");
+            return Err(self.source.invalid(statement.op.span, cause, "write a tensor of the state's type"));
+        }
+        self.states[position].1 = data;
         Ok(())
     }
 

@@ -4,6 +4,7 @@ mod import;
 mod lexer;
 mod number;
 mod parser;
+mod ports;
 mod print;
 mod source;
 pub mod syntax;
@@ -15,8 +16,11 @@ use std::path::Path;
 use anekit_base::{Result, files};
 use anekit_ir::Graph;
 
+pub(crate) use self::import::{choose, import};
+pub(crate) use self::parser::parse as parse_source;
 pub use self::print::{WEIGHT_FILE, print};
-use self::source::Source;
+pub(crate) use self::source::Source;
+pub(crate) use self::value::ValueReader;
 pub use self::weights::WeightFiles;
 
 /// Stands for the file's name in errors about text that came from no file.
@@ -24,17 +28,30 @@ const UNNAMED: &str = "<mil>";
 
 /// Parses the whole language, whether or not anekit implements the ops and types.
 pub fn parse(text: &str) -> Result<syntax::Program<'_>> {
-    parser::parse(Source { name: UNNAMED, text })
+    parser::parse(Source { name: UNNAMED, text: Some(text) })
 }
 
 /// Imports `function`; by default `main`, or else the only one. Weights are found beside the file.
 pub fn read(path: &Path, function: Option<&str>, weights: &WeightFiles) -> Result<Graph> {
     let (name, text) = (path.display().to_string(), files::read_text(path)?);
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    import::import(Source { name: &name, text: &text }, folder, function, weights)
+    read_source(Source { name: &name, text: Some(&text) }, folder_of(path), function, weights)
 }
 
 /// [`read`] for text in memory. `folder` is what `@model_path` stands for.
 pub fn read_str(text: &str, folder: &Path, function: Option<&str>, weights: &WeightFiles) -> Result<Graph> {
-    import::import(Source { name: UNNAMED, text }, folder, function, weights)
+    read_source(Source { name: UNNAMED, text: Some(text) }, folder, function, weights)
+}
+
+fn read_source(
+    source: Source<'_>,
+    folder: &Path,
+    function: Option<&str>,
+    weights: &WeightFiles,
+) -> Result<Graph> {
+    let function = choose(source, parser::parse(source)?, function)?;
+    import(ValueReader { source, folder, weights }, &function, &[], &[])
+}
+
+pub(crate) fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

@@ -20,11 +20,12 @@ const CONTAINERS: [&str; 6] = ["tensor", "list", "dict", "tuple", "state", "tens
 
 pub fn parse(source: Source<'_>) -> Result<Program<'_>> {
     let span = Span { start: 0, end: 0 };
-    let lexer = Token::lexer(source.text);
+    let text = source.text.unwrap_or_default();
+    let lexer = Token::lexer(text);
     let mut parser = Parser { source, lexer, token: Token::End, text: "", span, consumed: 0, depth: 0 };
     parser.advance();
     if parser.text != "program"
-        && let Some(start) = find_listing_variable(source.text)
+        && let Some(start) = find_listing_variable(text)
     {
         return Err(source.invalid(
             Span { start, end: start },
@@ -308,7 +309,7 @@ impl<'t> Parser<'t> {
             Token::End => Span { start: self.consumed, end: self.consumed },
             _ => Span { start: self.lexer.span().start, end: self.lexer.span().end },
         };
-        self.text = self.source.text.get(self.span.start..self.span.end).unwrap_or_default();
+        self.text = self.lexer.source().get(self.span.start..self.span.end).unwrap_or_default();
         taken
     }
 

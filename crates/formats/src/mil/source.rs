@@ -10,13 +10,15 @@ const CONTEXT: usize = 40;
 #[derive(Clone, Copy)]
 pub struct Source<'t> {
     pub name: &'t str,
-    pub text: &'t str,
+    /// A protobuf has none, so its errors carry no place until the importer adds the layer's name.
+    pub text: Option<&'t str>,
 }
 
 impl Source<'_> {
     /// Puts `FILE:line:column` before the cause, and an excerpt with a caret after it.
     pub fn locate(self, span: Span, error: Error) -> Error {
-        let (earlier, later) = self.text.split_at(self.text.floor_char_boundary(span.start));
+        let Some(text) = self.text else { return error };
+        let (earlier, later) = text.split_at(text.floor_char_boundary(span.start));
         let line = 1 + earlier.matches('\n').count();
         let before = earlier.rsplit('\n').next().unwrap_or_default();
         let column = 1 + before.chars().count();
@@ -40,7 +42,7 @@ impl Source<'_> {
 
     /// The start of the text at `span`, fit to quote.
     pub fn quote(self, span: Span) -> String {
-        clip(self.text.get(span.start..span.end).unwrap_or_default())
+        clip(self.text.and_then(|text| text.get(span.start..span.end)).unwrap_or_default())
     }
 }
 

@@ -1,7 +1,9 @@
-//! A program as it is written. Names and literals borrow from the text.
+//! A program as it is written. Names and literals borrow from the text, or from a protobuf.
 
 use std::borrow::Cow;
 
+use anekit_base::Result;
+use anekit_ir::Tensor;
 use smallvec::SmallVec;
 
 /// A range of bytes in the text.
@@ -77,7 +79,17 @@ pub struct Value<'t> {
 #[derive(Clone, Debug)]
 pub enum Content<'t> {
     Literal(Literal<'t>),
-    Blob { path: Box<Value<'t>>, offset: Box<Value<'t>> },
+    Blob {
+        path: Box<Value<'t>>,
+        offset: Box<Value<'t>>,
+    },
+    /// A protobuf's `BLOBFILE`.
+    Stored {
+        path: &'t str,
+        offset: u64,
+    },
+    /// A protobuf's literal. Its fault counts only if it is used.
+    Decoded(Result<Tensor>),
 }
 
 #[derive(Clone, Debug)]
@@ -120,6 +132,10 @@ pub enum TypeKind<'t> {
     Dict(Box<[Type<'t>; 2]>),
     Tuple(Vec<Type<'t>>),
     State(Box<Type<'t>>),
+    /// A protobuf's tensor whose rank is flexible too.
+    Unranked,
+    /// A protobuf's list, tuple or dict, by name.
+    Opaque(&'static str),
     TensorBuffer {
         dtype: &'t str,
         layout: Vec<(Name<'t>, Vec<Dimension>)>,

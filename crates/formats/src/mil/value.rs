@@ -4,10 +4,11 @@ use std::path::Path;
 
 use anekit_base::{Error, Result, files};
 use anekit_ir::{DType, Shape, Tensor, Type};
+use smallvec::SmallVec;
 
 use super::number::parse_float;
 use super::source::Source;
-use super::syntax::{self, Content, Literal, LiteralKind, TypeKind};
+use super::syntax::{self, Content, Dimension, Literal, LiteralKind, TypeKind};
 use super::weights::WeightFiles;
 
 /// What a `BLOBFILE` path starts with.
@@ -20,59 +21,86 @@ pub struct ValueReader<'a> {
 }
 
 impl ValueReader<'_> {
+    /// The type of a constant.
     pub fn ty(&self, ty: &syntax::Type<'_>) -> Result<Type> {
+        let what = match ty.kind {
+            TypeKind::State(_) => "the type `state`",
+            TypeKind::TensorBuffer { .. } => "the type `tensor_buffer`",
+            _ => {
+                let (dtype, shape) = self.declared(ty)?;
+                match shape.into_iter().collect::<Option<Shape>>() {
+                    Some(shape) => return Ok(Type { dtype, shape }),
+                    None => "a flexible dimension `?`",
+                }
+            }
+        };
+        Err(self.source.unsupported(
+            ty.span,
+            format!("a constant cannot have {what}"),
+            "give it a plain type",
+        ))
+    }
+
+    /// The tensor that a variable holds. A buffer's strides say only how it lies in memory.
+    pub fn declared(&self, ty: &syntax::Type<'_>) -> Result<(DType, SmallVec<[Dimension; 4]>)> {
         let refuse = |what: &str, remedy: &str| {
             self.source.unsupported(ty.span, format!("{what} is not implemented"), remedy)
         };
         let plain = "export the model with plain tensors";
         let (dtype, shape) = match &ty.kind {
-            TypeKind::Tensor { dtype, shape } => (dtype, shape),
-            TypeKind::State(_) => {
-                return Err(refuse("the type `state`", "pass the state as an input and an output"));
+            TypeKind::Tensor { dtype, shape } => (dtype, shape.clone()),
+            TypeKind::State(inner) => return self.declared(inner),
+            TypeKind::TensorBuffer { dtype, layout } => {
+                let shape = layout.iter().find(|(key, _)| key.text == "shape");
+                (dtype, shape.ok_or_else(|| refuse("a `tensor_buffer` without a shape", plain))?.1[..].into())
             }
-            TypeKind::TensorBuffer { .. } => {
-                return Err(refuse("the type `tensor_buffer`", "use the model.mil that this was made from"));
+            TypeKind::Unranked => {
+                return Err(refuse("a flexible number of axes", "export with a fixed rank"));
             }
             TypeKind::List { .. } => return Err(refuse("the type `list`", plain)),
             TypeKind::Dict(_) => return Err(refuse("the type `dict`", plain)),
             TypeKind::Tuple(_) => return Err(refuse("the type `tuple`", plain)),
+            TypeKind::Opaque(name) => return Err(refuse(&format!("the type `{name}`"), plain)),
         };
         let dtype = DType::from_name(dtype)
             .ok_or_else(|| refuse(&format!("the element type `{dtype}`"), "use one such as fp16 or int32"))?;
-        let shape: Option<Shape> = shape.iter().copied().collect();
-        let shape = shape.ok_or_else(|| refuse("a flexible dimension `?`", "export with fixed shapes"))?;
-        Ok(Type { dtype, shape })
+        Ok((dtype, shape))
     }
 
     pub fn tensor(&self, value: &syntax::Value<'_>) -> Result<Tensor> {
         let ty = self.ty(&value.ty)?;
         match &value.content {
             Content::Literal(literal) => self.inline(ty, literal),
-            Content::Blob { path, offset } => self.stored(ty, path, offset),
+            Content::Blob { path, offset } => self
+                .stored(ty, self.string(path)?, self.offset(offset)?)
+                .map_err(|error| self.source.locate(path.ty.span, error)),
+            Content::Stored { path, offset } => self.stored(ty, path, *offset),
+            Content::Decoded(tensor) => tensor.clone(),
         }
     }
 
     pub fn string<'v>(&self, value: &'v syntax::Value<'_>) -> Result<&'v str> {
-        match &value.content {
-            Content::Literal(Literal { kind: LiteralKind::String(text), .. }) => Ok(text),
-            _ => Err(self.source.invalid(value.ty.span, "expected a string", "write `string(\"...\")`")),
-        }
+        let text = match &value.content {
+            Content::Literal(Literal { kind: LiteralKind::String(text), .. }) => Some(&**text),
+            Content::Decoded(Ok(tensor)) => tensor.as_str(),
+            _ => None,
+        };
+        text.ok_or_else(|| self.source.invalid(value.ty.span, "expected a string", "write `string(\"...\")`"))
     }
 
-    fn stored(&self, ty: Type, path: &syntax::Value<'_>, offset: &syntax::Value<'_>) -> Result<Tensor> {
+    pub fn offset(&self, offset: &syntax::Value<'_>) -> Result<u64> {
         let position = match &offset.content {
             Content::Literal(Literal { kind: LiteralKind::Number(text), .. }) => text.parse().ok(),
             _ => None,
         };
-        let position = position.ok_or_else(|| {
+        position.ok_or_else(|| {
             self.source.invalid(offset.ty.span, "expected an offset in bytes", "write it as in `uint64(64)`")
-        })?;
-        let written = self.string(path)?;
-        let read = || {
-            let file = files::join_within(self.folder, written.strip_prefix(MODEL_PATH).unwrap_or(written))?;
-            self.weights.open(&file)?.tensor(position, ty).map_err(|error| error.within(file.display()))
-        };
-        read().map_err(|error| self.source.locate(path.ty.span, error))
+        })
+    }
+
+    fn stored(&self, ty: Type, path: &str, offset: u64) -> Result<Tensor> {
+        let file = files::join_within(self.folder, path.strip_prefix(MODEL_PATH).unwrap_or(path))?;
+        self.weights.open(&file)?.tensor(offset, ty).map_err(|error| error.within(file.display()))
     }
 
     fn inline(&self, ty: Type, literal: &Literal<'_>) -> Result<Tensor> {

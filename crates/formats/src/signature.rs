@@ -1,0 +1,77 @@
+//! What a model takes, as far as that is known before its shapes are fixed.
+
+use std::path::PathBuf;
+
+use anekit_ir::Tensor;
+
+use crate::ReadOptions;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ColorSpace {
+    Gray,
+    GrayFp16,
+    Rgb,
+    Bgr,
+}
+
+impl ColorSpace {
+    pub fn channels(self) -> usize {
+        if matches!(self, Self::Rgb | Self::Bgr) { 3 } else { 1 }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Signature {
+    /// The function that was chosen, if the format has functions.
+    pub function: String,
+    /// The inputs' names, without states.
+    pub inputs: Vec<String>,
+    /// The inputs whose shape the caller may choose.
+    pub flexible: Vec<String>,
+    /// The inputs and outputs that are images. The graph has them as `[1, channels, height, width]`.
+    pub images: Vec<(String, ColorSpace)>,
+    /// MIL text that a device can take as it stands.
+    pub verbatim: Option<PathBuf>,
+    /// The model ends in Core ML's `classify`, and the graph gives only its probabilities.
+    pub is_classifier: bool,
+    pub has_other_functions: bool,
+}
+
+impl Signature {
+    /// `given`, with pictures as image libraries hold them turned into the graph's planes.
+    pub fn arrange(&self, given: &[(String, Tensor)]) -> Vec<(String, Tensor)> {
+        let arranged = |(name, tensor): &(String, Tensor)| {
+            let image = self.images.iter().find(|(own, _)| own == name);
+            (
+                name.clone(),
+                image.and_then(|&(_, space)| planes(tensor, space)).unwrap_or_else(|| tensor.clone()),
+            )
+        };
+        given.iter().map(arranged).collect()
+    }
+
+    /// `options`, with the shapes in `given` for the flexible inputs that it leaves open.
+    pub fn fix_shapes(&self, options: &ReadOptions, given: &[(String, Tensor)]) -> ReadOptions {
+        let mut fixed = options.clone();
+        for (name, tensor) in self.arrange(given) {
+            if self.flexible.contains(&name) && fixed.shapes.iter().all(|(own, _)| *own != name) {
+                fixed.shapes.push((name, tensor.shape().to_vec()));
+            }
+        }
+        fixed
+    }
+}
+
+/// From `[height, width, RGB or RGBA]`, or `[height, width]` for gray.
+fn planes(picture: &Tensor, space: ColorSpace) -> Option<Tensor> {
+    let (height, width, depth) = match (space.channels(), picture.shape()) {
+        (1, &[height, width] | &[height, width, 1]) => (height, width, 1),
+        (3, &[height, width, depth @ (3 | 4)]) => (height, width, depth),
+        _ => return None,
+    };
+    let channel = |plane: usize| if space == ColorSpace::Bgr { 2 - plane } else { plane };
+    let values = (0..space.channels())
+        .map(channel)
+        .flat_map(|channel| (0..height * width).map(move |pixel| picture.get(pixel * depth + channel)));
+    Some(Tensor::from_values(picture.ty().with_shape(&[1, space.channels(), height, width]), values))
+}
