@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use anekit_runtime::Compilation;
 use anekit_runtime::folder::CompiledFolder;
 
 use crate::tensor::unwrapped;
@@ -11,7 +12,7 @@ use crate::{Chip, Error, Options, Result, Tensor};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Sample {
-    /// For a MIL program: all its inputs for one run.
+    /// For a Core ML, MIL or ONNX model: all its inputs for one run.
     Tensors(Vec<(String, Tensor)>),
     /// For a language model: text, beside the built-in samples.
     Text(String),
@@ -21,7 +22,8 @@ pub enum Sample {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Compiled {
-    /// The folder of each engine program, which holds `model.mil` and `weights/weight.bin`.
+    /// The folder of each engine program, which holds `model.mil` and `weights/weight.bin`. For a Core
+    /// ML package, the package.
     pub programs: Vec<PathBuf>,
     /// The number of steps that are left to the host.
     pub host_steps: usize,
@@ -32,8 +34,11 @@ pub fn default_chip() -> Chip {
     anekit_runtime::device::ane::NeuralEngine::chip_of_this_machine().unwrap_or_default()
 }
 
-/// Compiles a MIL program or a language model for `chip` into the folder `out`, which then holds all
-/// that running it needs. `out` may be new, empty or an earlier compiled folder.
+/// Compiles a Core ML, MIL or ONNX model or a language model for `chip` into the folder `out`, which
+/// then holds all that running it needs. `out` may be new, empty or an earlier compiled folder.
+///
+/// If `out` ends in `.mlpackage` it becomes a Core ML package with the source's ports. Such a package
+/// does not report overflow, and cannot hold a language model.
 pub fn compile(
     model: impl AsRef<Path>,
     out: impl AsRef<Path>,
@@ -55,13 +60,12 @@ pub fn compile(
             Sample::Text(text) => texts.push(text.clone()),
         }
     }
-    let is_program = model.is_file()
-        || model.join("model.mil").exists()
-        || model.extension().is_some_and(|ending| ending == "mil" || ending == "mlpackage");
-    let folder = match is_program {
+    let is_package = out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("mlpackage"));
+    let compilation = Compilation { path: model, options: &options.read, samples: &tensors, chip, settings };
+    let folder = match anekit_formats::is_model(model) {
         true if !texts.is_empty() => {
             return Err(Error::invalid(
-                "a MIL program's samples are tensors, not text",
+                "this model's samples are tensors, not text",
                 "give NAME=FILE.npy or FILE.npz",
             ));
         }
@@ -71,9 +75,17 @@ pub fn compile(
                 "give a text file",
             ));
         }
-        true => {
-            anekit_runtime::compile_graph(model, options.read.function.as_deref(), &tensors, chip, out, settings)?
+        false if is_package => {
+            return Err(Error::unsupported(
+                "a language model is many programs, and cannot be written as one Core ML package",
+                "name a folder without the ending .mlpackage",
+            ));
         }
+        true if is_package => {
+            compilation.write_package(out)?;
+            return Ok(Compiled { programs: vec![out.to_owned()], host_steps: 0 });
+        }
+        true => compilation.write_folder(out)?,
         false => anekit_models::compile_language_model(model, &texts, chip, out, settings)?,
     };
     let programs = folder.engine_programs();

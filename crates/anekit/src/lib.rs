@@ -10,8 +10,9 @@
 //! # Ok::<(), anekit::Error>(())
 //! ```
 //!
-//! [`LanguageModel`] generates and scores text, [`Model`] runs a MIL program, and [`compile`] writes
-//! either kind to a folder that both can load. The library prints nothing; see [`Options::on_event`].
+//! [`LanguageModel`] generates and scores text, [`Model`] runs a Core ML, MIL or ONNX model, and
+//! [`compile`] writes either kind to a folder that both can load.
+//! The library prints nothing; see [`Options::on_event`].
 
 #![warn(missing_docs)]
 

@@ -1,4 +1,4 @@
-//! Running MIL programs.
+//! Running Core ML, MIL and ONNX models.
 
 use std::path::Path;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use anekit_compiler::PortSpec;
 use crate::tensor::unwrapped;
 use crate::{Buffer, DType, Options, Request, Result, Tensor};
 
-/// One function of a MIL program or of a compiled folder, ready to run.
+/// One function of a Core ML, MIL or ONNX model or of a compiled folder, ready to run.
 pub struct Model(anekit_runtime::Model);
 
 /// An input or output of a [`Model`].
@@ -41,15 +41,9 @@ impl Outputs {
 }
 
 impl Model {
-    /// Loads a `.mil` file, a folder that holds `model.mil`, or the output of [`crate::compile`].
+    /// Loads a `.mlpackage`, `.mlmodelc`, `.mil` or `.onnx`, or the output of [`crate::compile`].
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        anekit_runtime::Model::load(
-            path.as_ref(),
-            options.read.function.as_deref(),
-            options.as_is,
-            &options.settings,
-        )
-        .map(Self)
+        anekit_runtime::Model::load(path.as_ref(), &options.read, options.as_is, &options.settings).map(Self)
     }
 
     /// The device's full name, such as `sim:m4`.
@@ -67,9 +61,12 @@ impl Model {
         self.0.outputs().iter().map(port).collect()
     }
 
-    /// Runs the model. One that was loaded from a `.mil` file is compiled by its first run, scaled for
+    /// Runs the model. One that was loaded from its source is compiled by its first run, scaled for
     /// those inputs, and scaled again if later ones overflow or are far smaller. A compiled folder keeps
     /// its scales: an overflow fails and names the op, and much smaller inputs lose precision.
+    ///
+    /// A flexible input in a new shape compiles the model again. A Core ML image input takes pixels from 0
+    /// to 255, as `[height, width, 3]` in RGB order or in the shape of its [`Port`].
     pub fn run(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Outputs> {
         let (results, elapsed) = self.0.run(&unwrapped(inputs))?;
         let named =
@@ -77,9 +74,15 @@ impl Model {
         Ok(Outputs { tensors: named.collect(), elapsed })
     }
 
+    /// Sets a Core ML model's state to zeros, as it is after loading. Otherwise each run starts from the
+    /// state that the last successful one left. States are not among the inputs and outputs.
+    pub fn reset_state(&mut self) -> Result<()> {
+        self.0.reset_state()
+    }
+
     /// Binds the model to device buffers: those in `shared`, by port, and fresh ones for the rest. So one
     /// model's output can be another's input, or its own, with no copy. Requests share the loaded
-    /// programs, and keep the scaling that the model has now: none, for a `.mil` file that has not run.
+    /// programs, and keep the scaling that the model has now: none, for a source that has not run.
     pub fn request(&mut self, shared: &[(&str, &Buffer)]) -> Result<Request> {
         let ports: Vec<_> = shared.iter().map(|(name, buffer)| (*name, &buffer.port)).collect();
         Ok(Request { call: self.0.call(&ports)?.into(), takes_nan: self.0.takes_nan() })

@@ -1,10 +1,13 @@
 //! Settings for loading and compiling.
 
+use std::path::Path;
+
 use anekit_base::Reporter;
 use anekit_formats::ReadOptions;
-use anekit_runtime::Settings;
+use anekit_runtime::{Settings, signature_of};
 
-use crate::{Cache, Device, Event};
+use crate::tensor::unwrapped;
+use crate::{Cache, Device, Event, Result, Tensor};
 
 /// Where and how a model is loaded.
 #[derive(Clone, Debug, Default)]
@@ -57,6 +60,19 @@ impl Options {
     #[doc(hidden)]
     pub fn settings_mut(&mut self) -> &mut Settings {
         &mut self.settings
+    }
+
+    /// For anekit's own command line: the name of the model's input, if it has just one.
+    #[doc(hidden)]
+    pub fn only_input(&self, model: &Path) -> Result<Option<String>> {
+        let mut inputs = signature_of(model, &self.read)?.inputs;
+        Ok(inputs.pop().filter(|_| inputs.is_empty()))
+    }
+
+    /// For anekit's own command line: fixes the shapes that are still open to those of `given`.
+    #[doc(hidden)]
+    pub fn shaped_for(self, model: &Path, given: &[(String, Tensor)]) -> Result<Self> {
+        Ok(Self { read: signature_of(model, &self.read)?.fix_shapes(&self.read, &unwrapped(given)), ..self })
     }
 
     /// For a language model: the most tokens in a sequence, if fewer than its own limit.

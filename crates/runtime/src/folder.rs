@@ -214,12 +214,6 @@ pub fn publish(out: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Com
     let refuse = |why: &str| {
         Error::invalid(format!("{} {why}", out.display()), "name a new folder, or delete this one first")
     };
-    if out.extension().is_some_and(|extension| extension == "mlpackage") {
-        return Err(Error::unsupported(
-            "writing a Core ML package is not implemented",
-            "name a folder without that ending",
-        ));
-    }
     let is_used = match fs::read_dir(out) {
         Ok(mut entries) => entries.next().is_some(),
         Err(error) if out.is_dir() => return Err(Error::io("read", out, &error)),

@@ -13,9 +13,9 @@ use crate::terminal::Terminal;
 
 #[derive(Args)]
 pub struct Compile {
-    /// A Hub id, a checkpoint folder or a .mil file
+    /// A Hub id, a checkpoint folder, or a .mlpackage, .mlmodelc, .mil or .onnx
     model: PathBuf,
-    /// The folder to write
+    /// The folder to write; a Core ML package if it ends in .mlpackage
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
     /// m1 to m5, with -pro, -max or -ultra [default: the device's or this Mac's, else m4]
@@ -24,7 +24,7 @@ pub struct Compile {
     /// Samples to scale for: NAME=FILE.npy or FILE.npz, or a text file for a language model; may be repeated
     #[arg(long)]
     input: Vec<String>,
-    /// The function to compile [default: main]
+    /// The function to compile [default: the model's own, else main]
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
     #[command(flatten)]
@@ -39,7 +39,8 @@ impl Compile {
         let chip = self.chip.or(simulated).unwrap_or_else(anekit::default_chip);
         let options = set(self.compute.options(terminal), self.function, Options::function);
         let options = self.shapes.apply(options);
-        let compiled = anekit::compile(&self.model, &self.output, chip, &samples(&self.input)?, &options)?;
+        let samples = samples(&self.input, &self.model, &options)?;
+        let compiled = anekit::compile(&self.model, &self.output, chip, &samples, &options)?;
 
         let programs: Vec<_> = compiled.programs.iter().map(|path| path.to_string_lossy()).collect();
         let (count, host_steps, out) = (programs.len(), compiled.host_steps, self.output.display());
@@ -51,14 +52,14 @@ impl Compile {
 }
 
 /// Tensors belong to one sample until a name comes again.
-fn samples(values: &[String]) -> Result<Vec<Sample>> {
+fn samples(values: &[String], model: &Path, options: &Options) -> Result<Vec<Sample>> {
     let (mut texts, mut runs) = (Vec::new(), Vec::<Vec<(String, Tensor)>>::new());
     for value in values {
         if !inputs::is_numpy(value) {
             texts.push(Sample::Text(files::read_text(Path::new(value))?));
             continue;
         }
-        let tensors = inputs::read(value, None)?;
+        let tensors = inputs::read_all(std::slice::from_ref(value), model, options)?;
         match runs.last_mut() {
             Some(run) if run.iter().all(|(name, _)| tensors.iter().all(|(new, _)| new != name)) => {
                 run.extend(tensors)

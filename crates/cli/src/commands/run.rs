@@ -15,7 +15,7 @@ const PREVIEW: usize = 8;
 
 #[derive(Args)]
 pub struct Run {
-    /// A .mil file, or the output of `compile`
+    /// A .mlpackage, .mlmodelc, .mil or .onnx, or the output of `compile`
     model: PathBuf,
     /// NAME=FILE.npy, or FILE.npz with an array for each input; may be repeated
     #[arg(long)]
@@ -23,7 +23,7 @@ pub struct Run {
     /// Write the outputs
     #[arg(short, long, value_name = "OUT.npz")]
     output: Option<PathBuf>,
-    /// The function to run [default: main]
+    /// The function to run [default: the model's own, else main]
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
     /// Hand the program to the device with no rewriting, scaling or watch for overflow
@@ -39,12 +39,9 @@ impl Run {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
         let options = set(self.compute.options(terminal).as_is(self.as_is), self.function, Options::function);
         let options = self.shapes.apply(options);
-        let mut model = Model::load(&self.model, &options)?;
-        let ports = model.inputs();
-        let only_input = if let [port] = &ports[..] { Some(port.name.as_str()) } else { None };
-        let given: Vec<_> =
-            self.input.iter().map(|value| inputs::read(value, only_input)).collect::<Result<_>>()?;
-        let outputs = model.run(&given.concat())?;
+        let given = inputs::read_all(&self.input, &self.model, &options)?;
+        let mut model = Model::load(&self.model, &options.shaped_for(&self.model, &given)?)?;
+        let outputs = model.run(&given)?;
         if let Some(path) = &self.output {
             Tensor::write_npz(path, &outputs.tensors)?;
         }

@@ -23,6 +23,7 @@ pub fn import<'t>(
     defaults: &Shapes,
 ) -> Result<Graph> {
     let source = values.source;
+    let folds = function.uses("shape") || function.parameters.iter().any(syntax::Variable::is_flexible);
     let mut importer = Importer {
         source,
         values,
@@ -30,8 +31,9 @@ pub fn import<'t>(
         variables: HashMap::new(),
         states: Vec::new(),
         class_names: Vec::new(),
-        folds: function.uses("shape") || function.parameters.iter().any(syntax::Variable::is_flexible),
+        folds,
     };
+    importer.builder.folding(folds);
     importer.parameters(function, chosen, defaults)?;
     importer
         .body(function)

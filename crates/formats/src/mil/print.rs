@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anekit_base::{Error, Result};
-use anekit_ir::{Constant, DType, Graph, Names, Node, Operand, Tensor, Type, Value, identifier};
+use anekit_ir::{Constant, DType, Graph, Names, Node, Op, Operand, Tensor, Type, Value, identifier};
 
 use super::number::Hex;
 use super::value::MODEL_PATH;
@@ -114,10 +114,11 @@ impl Printer<'_> {
                     let variables = values.iter().map(|&value| self.variable(value, &name, slot.name));
                     format!("({})", variables.collect::<Result<Vec<_>>>()?.join(", "))
                 }
-                Operand::Attribute(tensor) if op.is_constexpr() => {
+                Operand::Attribute(tensor) if has_only_attributes(node) => {
                     attributes.push((slot.name, self.value(&tensor.clone().into())?));
                     continue;
                 }
+                Operand::Attribute(tensor) if op.is_constexpr() => self.value(&tensor.clone().into())?,
                 Operand::Attribute(tensor) => self.constant(&tensor.clone().into(), &name, slot.name)?,
             };
             operands.push((slot.name, text));
@@ -173,6 +174,14 @@ impl Printer<'_> {
         });
         self.body += &format!("        {results} = {op}({operands})[{attributes}];\n");
     }
+}
+
+/// Whether a node is compressed weights as they were spelt before iOS 18.
+fn has_only_attributes(node: &Node) -> bool {
+    let mut operands = node.op.schema().slots.iter().zip(&node.operands);
+    matches!(node.op, Op::ConstexprAffineDequantize | Op::ConstexprCast)
+        || node.op.is_constexpr()
+            && operands.any(|(slot, own)| slot.name == "shape" && *own != Operand::Absent)
 }
 
 fn is_inline(ty: &Type) -> bool {

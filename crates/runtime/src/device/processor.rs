@@ -1,5 +1,6 @@
 //! The `cpu` and `sim` devices: one executor with two kinds of arithmetic.
 
+use std::path::Path;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -7,6 +8,7 @@ use anekit_base::{Error, ErrorKind, Result};
 use anekit_compiler::{Chip, Effect, findings};
 use anekit_cpu::{Executable, Machine, Mode, Observer};
 use anekit_formats::mil::{self, WeightFiles};
+use anekit_formats::{ReadOptions, read_model};
 use anekit_ir::Graph;
 use smallvec::SmallVec;
 
@@ -50,6 +52,10 @@ impl Processor {
 
     pub(crate) fn recording(&self, recorder: Recorder) -> Self {
         Self { recorder: Some(recorder), ..self.clone() }
+    }
+
+    pub fn read_model(&self, path: &Path, options: &ReadOptions) -> Result<Graph> {
+        read_model(path, options, &self.resources.weights)
     }
 
     pub fn graph(&self, source: &Source) -> Result<Arc<Graph>> {
