@@ -29,19 +29,26 @@ const ON_BOTH: [&str; 15] = [
 ];
 
 /// sin, cos and atan have run too, but err by up to 0.12 (ane-guide, chapter 3), so they stay on the host.
-const ON_E5RT: [&str; 26] = [
+const ON_E5RT: [&str; 37] = [
     "abs(x)",
+    "avg_pool(ceil_mode, exclude_padding_from_average, kernel_sizes, pad, pad_type, strides, x)",
     "ceil(x)",
     "clip(alpha, beta, x)",
+    "conv_transpose(dilations, groups, pad, pad_type, strides, weight, x)",
+    "depth_to_space(block_size, x)",
+    "elu(alpha, x)",
     "erf(x)",
     "exp(x)",
+    "exp2(x)",
     "floor(x)",
     "gelu(mode, x)",
     "inverse(epsilon, x)",
     "leaky_relu(alpha, x)",
     "log(epsilon, x)",
+    "max_pool(ceil_mode, kernel_sizes, pad, pad_type, strides, x)",
     "maximum(x, y)",
     "minimum(x, y)",
+    "pixel_shuffle(upscale_factor, x)",
     "real_div(x, y)",
     "reduce_l1_norm(axes, keep_dims, x)",
     "reduce_l2_norm(axes, keep_dims, x)",
@@ -54,8 +61,12 @@ const ON_E5RT: [&str; 26] = [
     "sign(x)",
     "softplus(x)",
     "softsign(x)",
+    "space_to_depth(block_size, x)",
     "sqrt(x)",
+    "thresholded_relu(alpha, x)",
     "tile(reps, x)",
+    "upsample_bilinear(align_corners, scale_factor_height, scale_factor_width, x)",
+    "upsample_nearest_neighbor(scale_factor_height, scale_factor_width, x)",
 ];
 
 /// The op's name and its operands' names in alphabetical order: `softmax(axis, x)`.

@@ -44,6 +44,7 @@ impl Canonical {
 pub fn canonicalize(source: &Graph) -> Result<Canonical> {
     let graph = checked("fold", passes::fold_constants(source)?)?;
     let graph = checked("widen", passes::retype(&graph, DType::Fp32)?)?;
+    let graph = checked("expand", passes::fold_constants(&passes::expand(&graph)?)?)?;
     let graph = checked("fuse norms", passes::fuse_norms(&graph)?)?;
     let graph = checked("simplify", passes::simplify(&graph)?)?;
     let dtypes = |ports: &[anekit_ir::Port]| ports.iter().map(|port| source.ty(port.value).dtype).collect();

@@ -24,6 +24,11 @@ impl Machine {
         Self { pool: Pool::new(threads), slots: Vec::new() }
     }
 
+    /// Gets the memory for `executable` now, so that its first run is as fast as any.
+    pub fn prepare(&mut self, executable: &Executable) -> Result<()> {
+        self.make_room(&executable.slot_lengths)
+    }
+
     fn make_room(&mut self, lengths: &[usize]) -> Result<()> {
         self.slots.resize_with(self.slots.len().max(lengths.len()), Floats::default);
         self.slots

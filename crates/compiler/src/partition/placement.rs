@@ -1,7 +1,7 @@
 //! Decides where each op runs, with as few hand-overs as the order of the ops allows.
 
 use anekit_base::Result;
-use anekit_ir::{DType, Graph, Node};
+use anekit_ir::{DType, Graph, Node, Op};
 
 use crate::scaling::{FP16_MAX, WeightStatistics};
 use crate::{Chip, Effect, MOST_WEIGHT_BYTES, Placement, attested_routes, findings, form_of, passes};
@@ -61,7 +61,12 @@ pub fn stages<'g>(graph: &'g Graph, chip: Chip, weights: &mut WeightStatistics) 
 }
 
 fn suits_engine(graph: &Graph, node: &Node, weights: &mut WeightStatistics) -> bool {
+    let wants_planes = matches!(
+        node.op,
+        Op::AvgPool | Op::MaxPool | Op::ConvTranspose | Op::UpsampleNearestNeighbor | Op::UpsampleBilinear
+    );
     attested_routes(&form_of(node)).is_some()
+        && (!wants_planes || graph.ty(node.result()).rank() == 4)
         && node.inputs().chain(node.results.iter().copied()).all(|value| graph.ty(value).dtype.is_float())
         && node.inputs().any(|input| graph.constant(input).is_none())
         && node

@@ -1,7 +1,7 @@
 //! Computes ops on constants once, compressed weights among them.
 
 use anekit_base::Result;
-use anekit_ir::{Array, Constant, Graph, Semantics, rewrite};
+use anekit_ir::{Constant, Graph, Semantics, rewrite};
 
 use super::one;
 
@@ -21,11 +21,8 @@ pub fn fold_constants(graph: &Graph) -> Result<Graph> {
         if !node.op.is_constexpr() && result.count() > given.max(MOST_GROWTH) {
             return Ok(None);
         }
-        let arrays: Vec<Array> =
-            constants.iter().map(|constant| Array::from(&constant.to_tensor())).collect();
-        let results = graph.call(node).reference(&arrays)?;
-        Ok(Some(
-            results.iter().map(|array| rewriter.new.add_constant(array.to_tensor(result.dtype))).collect(),
-        ))
+        let results =
+            graph.call(node).folded(&constants.iter().map(Constant::to_tensor).collect::<Vec<_>>())?;
+        Ok(Some(results.into_iter().map(|tensor| rewriter.new.add_constant(tensor)).collect()))
     })
 }

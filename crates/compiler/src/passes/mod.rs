@@ -2,6 +2,7 @@
 
 mod attention;
 mod decompose;
+mod expand;
 mod fold;
 mod fuse_norms;
 mod masks;
@@ -12,6 +13,7 @@ mod watch;
 mod workarounds;
 
 pub use decompose::decompose;
+pub use expand::expand;
 pub use fold::fold_constants;
 pub use fuse_norms::fuse_norms;
 pub use retype::{retype, retyped_operands};

@@ -43,7 +43,10 @@ pub fn retype(graph: &Graph, dtype: DType) -> Result<Graph> {
 pub fn retyped_operands(node: &Node, inputs: &[Value], dtype: DType) -> Vec<Operand> {
     let mut operands = node.operands_reading(inputs);
     for (slot, operand) in node.op.schema().slots.iter().zip(&mut operands) {
-        if let (Kind::Real, Operand::Attribute(real)) = (slot.kind, operand) {
+        // An upsampling's factors have types of their own.
+        if let (Kind::Real, Operand::Attribute(real)) = (slot.kind, operand)
+            && !slot.name.starts_with("scale_factor")
+        {
             *real = Tensor::scalar(dtype, real.get(0).clamp(dtype.range().0, dtype.range().1));
         }
     }

@@ -83,7 +83,7 @@ fn can_overflow(graph: &Graph, node: &Node, chip: Chip, weights: &mut WeightStat
     match node.op {
         Op::Matmul => weights.bound_after_norm(graph, node).is_none_or(|bound| bound >= SUM_LIMIT),
         Op::Add | Op::Sub | Op::Mul | Op::RealDiv | Op::Pow | Op::Conv | Op::Attention => true,
-        Op::Exp | Op::Inverse | Op::Rsqrt | Op::LeakyRelu => true,
+        Op::Exp | Op::Exp2 | Op::ConvTranspose | Op::Inverse | Op::Rsqrt | Op::LeakyRelu => true,
         Op::ReduceSum | Op::ReduceL1Norm | Op::ReduceL2Norm | Op::ReduceSumSquare => true,
         _ => Rule::SLICE_WIDTH_OVERFLOW.check(graph, node, chip).is_some(),
     }

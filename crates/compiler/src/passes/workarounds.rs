@@ -108,7 +108,9 @@ fn slice_of(graph: &Graph, value: Value) -> Option<(Value, Window)> {
 fn stacked(b: &mut Builder, value: Value, batch: &[usize]) -> Result<Option<Value>> {
     let (own, matrix) = b.shape(value).split_at(b.ty(value).rank() - 2);
     let shape = [own.iter().product(), matrix[0], matrix[1]];
-    (shape[0] == 1 || shape[0] == batch.iter().product::<usize>()).then(|| b.reshaped(value, &shape)).transpose()
+    (shape[0] == 1 || shape[0] == batch.iter().product::<usize>())
+        .then(|| b.reshaped(value, &shape))
+        .transpose()
 }
 
 /// Builds a convolution as a sum of ones that the chip takes.

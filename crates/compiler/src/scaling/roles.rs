@@ -32,10 +32,16 @@ pub fn role(graph: &Graph, node: &Node) -> Role {
             Op::Add | Op::Sub | Op::Maximum | Op::Minimum | Op::Abs | Op::Relu | Op::LeakyRelu | Op::Select,
             _,
         ) => Role::Follows,
-        (Op::Transpose | Op::Concat | Op::Tile | Op::Gather, _) => Role::Follows,
+        (Op::Transpose | Op::Concat | Op::Tile | Op::Gather | Op::AvgPool | Op::MaxPool, _) => Role::Follows,
+        (Op::DepthToSpace | Op::SpaceToDepth | Op::PixelShuffle, _) => Role::Follows,
+        (Op::UpsampleNearestNeighbor | Op::UpsampleBilinear, _) => Role::Follows,
+        (Op::Conv | Op::ConvTranspose, _) if call.optional("bias").is_some() => Role::Fixed,
         (op, Semantics::Reduce(_)) if op != Op::ReduceSumSquare => Role::Follows,
-        (Op::Mul | Op::Matmul | Op::Conv, _) => {
-            let (x, y) = (call.value("x"), call.value(if node.op == Op::Conv { "weight" } else { "y" }));
+        (Op::Mul | Op::Matmul | Op::Conv | Op::ConvTranspose, _) => {
+            let (x, y) = (
+                call.value("x"),
+                call.value(if matches!(node.op, Op::Mul | Op::Matmul) { "y" } else { "weight" }),
+            );
             match (graph.constant(x), graph.constant(y)) {
                 (None, Some(_)) => Role::Weighted { carrier: x, weight: y },
                 (Some(_), None) => Role::Weighted { carrier: y, weight: x },
@@ -65,6 +71,7 @@ pub fn accumulated_terms(call: Call<'_>) -> Option<usize> {
     match call.op {
         Op::Matmul => Product::of(call).ok().map(|product| product.k),
         Op::Conv => Some(call.shape("weight")[1..].iter().product()),
+        Op::ConvTranspose => Some(call.ty("weight").count() / call.shape("weight")[1]),
         Op::Attention => Some(call.values("keys").iter().map(|&keys| call.graph.shape(keys)[2]).sum()),
         _ => None,
     }

@@ -1,11 +1,15 @@
 //! Turns a graph into steps. Shape ops become strided views, work on constants is done at once, and
 //! weights and large inputs are read where they lie.
 
+mod composed;
 mod elementwise;
 mod fusion;
 mod layout;
+mod pooling;
 mod products;
+mod recurrent;
 mod rows;
+mod transposed;
 mod windows;
 
 use anekit_base::{Error, Result};
@@ -108,6 +112,15 @@ impl<'g> Planner<'g> {
             (_, Semantics::Binary(function)) => self.binary_op(call, shape, function),
             (_, Semantics::Compare(test)) => self.compare(call, shape, test),
             (_, Semantics::Reduce(_)) => self.reduce_op(call, shape),
+            (_, Semantics::Composed(_)) => self.composed(node),
+            (_, Semantics::Compressed { .. }) | (Op::Shape | Op::Range1d, _) => return self.known(call),
+            (Op::Lstm | Op::Gru, _) => return self.recurrent(node),
+            (_, Semantics::Several { .. }) => {
+                return (0..node.results.len()).map(|result| self.by_reference(node, result)).collect();
+            }
+            (Op::Fill | Op::FillLike, _) => self.fill(call, shape),
+            (Op::Quantize, _) => self.quantize(call, self.graph.ty(node.result()).dtype),
+            (Op::ConvTranspose, _) => self.conv_transpose(call, shape),
             (Op::Cast, _) => self.cast(call.value("x"), self.graph.ty(node.result()).dtype),
             (Op::Select, _) => self.select(call, shape),
             (Op::Softmax, _) => self.softmax(call),
@@ -115,8 +128,9 @@ impl<'g> Planner<'g> {
             (Op::Transpose, _) => self.transpose(call),
             (Op::Concat | Op::Stack, _) => self.join(call, shape),
             (Op::Tile, _) => self.tile(call, shape),
-            (Op::Gather, _) => self.gather(call, shape),
+            (Op::Gather, _) if call.int("batch_dims") == 0 => self.gather(call, shape),
             (Op::Matmul | Op::Linear, _) => self.matmul_op(call, shape),
+            (Op::AvgPool | Op::MaxPool, _) => self.pool(call, shape),
             (Op::Conv, _) => self.conv(call, shape, Tail::default()),
             (Op::ScaledDotProductAttention | Op::Attention, _) => self.attention(call, shape),
             _ => self.by_reference(node, 0),
@@ -266,7 +280,9 @@ impl<'g> Planner<'g> {
         let mut single = anekit_ir::Builder::new();
         let (mut reads, mut inputs) = (Vec::new(), Vec::new());
         for (index, input) in node.inputs().enumerate() {
-            inputs.push(single.input(&index.to_string(), self.graph.ty(input).clone())?);
+            let ty = self.graph.ty(input);
+            let dtype = if ty.dtype.is_float() { DType::Fp32 } else { ty.dtype };
+            inputs.push(single.input(&index.to_string(), ty.with_dtype(dtype))?);
             reads.push(self.clean(input)?);
         }
         single.apply(node.op, node.operands_reading(&inputs))?;

@@ -137,6 +137,7 @@ impl Compiled for Accepted {
         } else {
             Executable::new(graph, mode)
         }?;
+        lock(&self.device.resources.machine).prepare(&executable)?;
         let (inputs, outputs) =
             (PortInfo::sorted(graph, graph.inputs()), PortInfo::sorted(graph, graph.outputs()));
         Ok(Arc::new(Planned {

@@ -97,10 +97,13 @@ fn with_settings(b: &mut Builder, op: Op, x: Value, settings: &[f64]) -> Result<
 fn activations() -> Result<Vec<Case>> {
     const SMALLEST_NORMAL: f32 = 1.0 / 16384.0;
     let (any, positive): (Domain, Domain) = (|_| true, |x| x >= SMALLEST_NORMAL);
-    let table: [(Body, Domain); 19] = [
+    let table: [(Body, Domain); 22] = [
         (|b, x| b.abs(x[0]), any),
         (|b, x| b.ceil(x[0]), any),
         (|b, x| with_settings(b, Op::Clip, x[0], &[-1.5, 6.0]), any),
+        (|b, x| with_settings(b, Op::Elu, x[0], &[1.0]), any),
+        (|b, x| with_settings(b, Op::ThresholdedRelu, x[0], &[1.0]), any),
+        (|b, x| b.exp2(x[0]), |x| x <= 15.0),
         (|b, x| b.erf(x[0]), any),
         (|b, x| b.exp(x[0]), |x| x <= 11.0),
         (|b, x| b.floor(x[0]), any),
@@ -145,7 +148,7 @@ fn others() -> Result<Vec<Case>> {
     let (signed, positive) =
         (halves(&SHAPE, |at| 2.0 * noise(5, at)), halves(&SHAPE, |at| 1.25 + noise(6, at)));
     let (one, two) = ([signed.clone()], [signed, positive]);
-    let table: [(Body, &[Tensor]); 20] = [
+    let table: [(Body, &[Tensor]); 28] = [
         (|b, x| b.add(x[0], x[1]), &two),
         (|b, x| b.sub(x[0], x[1]), &two),
         (|b, x| b.mul(x[0], x[1]), &two),
@@ -171,6 +174,26 @@ fn others() -> Result<Vec<Case>> {
         // A lone reshape may be refused as an empty program.
         (|b, x| b.reshape(x[0], &[1, 4, 20, 24]).and_then(|shaped| b.add(shaped, shaped)), &one),
         (|b, x| b.slice_by_size(x[0], &[0, 2, 1, 3], &[1, 5, 4, 33]), &one),
+        (|b, x| b.avg_pool(x[0], &[3, 3], &[2, 2], "custom", &[1; 4], true, false), &one),
+        (|b, x| b.max_pool(x[0], &[3, 3], &[2, 2], "custom", &[1; 4], false), &one),
+        (
+            |b, x| {
+                let filters = b.add_constant(halves(&[8, 4, 3, 3], |at| noise(7, at) / 8.0));
+                b.conv_transpose(x[0], filters, None, &[1, 0, 1, 0], &[], "custom", &[2, 2], &[1, 1], 1)
+            },
+            &one,
+        ),
+        (|b, x| b.depth_to_space(x[0], 2), &one),
+        (|b, x| b.space_to_depth(x[0], 2), &one),
+        (|b, x| b.pixel_shuffle(x[0], 2), &one),
+        (|b, x| b.upsample_bilinear(x[0], 2.0, 2.0, false, None), &one),
+        (
+            |b, x| {
+                let two = Operand::Attribute(Tensor::scalar(DType::Int32, 2.0));
+                Ok(b.apply(Op::UpsampleNearestNeighbor, vec![Operand::Value(x[0]), two.clone(), two])?[0])
+            },
+            &one,
+        ),
         (|b, x| b.tile(x[0], &[1, 2, 3, 1]), &one),
         (|b, x| b.transpose(x[0], &[0, 3, 1, 2]), &one),
     ];
