@@ -5,6 +5,7 @@ pub mod coreml;
 pub mod mil;
 mod model;
 pub mod npy;
+pub mod onnx;
 mod signature;
 pub mod state;
 

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use anekit_base::Result;
+use anekit_base::{Error, Result};
 use anekit_ir::Graph;
 
-use crate::Signature;
+use crate::{Signature, onnx};
 use crate::coreml::{self, Chosen, Container};
 use crate::mil::syntax::Variable;
 use crate::mil::{self, ValueReader, WeightFiles};
@@ -30,8 +30,22 @@ pub(crate) fn ends_in(path: &Path, ending: &str) -> bool {
     path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending))
 }
 
+/// An ONNX model has the one function `main`.
+fn is_onnx(path: &Path, options: &ReadOptions) -> Result<bool> {
+    match options.function.as_deref() {
+        Some(function) if function != "main" && ends_in(path, "onnx") => Err(Error::invalid(
+            format!("{} has no function `{function}`", path.display()),
+            "name no function: an ONNX model has just one",
+        )),
+        _ => Ok(ends_in(path, "onnx")),
+    }
+}
+
 /// Reads a `.mlpackage`, `.mlmodelc`, `.mlmodel`, `.onnx` or `.mil`, or a folder that holds `model.mil`.
 pub fn read_model(path: &Path, options: &ReadOptions, weights: &WeightFiles) -> Result<Graph> {
+    if is_onnx(path, options)? {
+        return onnx::read(path, &options.shapes);
+    }
     let container = Container::open(path)?;
     let Chosen { source, folder, function, default_shapes, .. } = container.choose(options)?;
     mil::import(ValueReader { source, folder, weights }, &function, &options.shapes, &default_shapes)
@@ -39,6 +53,9 @@ pub fn read_model(path: &Path, options: &ReadOptions, weights: &WeightFiles) -> 
 
 /// Needs neither weights nor shapes.
 pub fn read_signature(path: &Path, options: &ReadOptions) -> Result<Signature> {
+    if is_onnx(path, options)? {
+        return onnx::signature(path);
+    }
     let container = Container::open(path)?;
     let Chosen { function, function_count, images, .. } = container.choose(options)?;
     let names = |is_wanted: fn(&Variable<'_>) -> bool| {

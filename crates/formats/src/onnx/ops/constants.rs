@@ -1,0 +1,70 @@
+//! Ops whose results are known once shapes are fixed.
+
+use anekit_base::Result;
+use anekit_ir::{Builder, DType, Tensor, Value};
+
+use super::{Entry, Lowering, generate, one};
+use crate::onnx::data::int64s;
+use crate::onnx::malformed;
+use crate::onnx::node::{Node, sizes};
+
+pub const OPS: &[Entry] = &[
+    one("Constant", constant).limits("no strings or sparse tensors"),
+    one("ConstantOfShape", constant_of_shape),
+    Entry {
+        name: "If",
+        lowering: Lowering::Branch,
+        limits: "the condition must follow from shapes and constants",
+    },
+    one("Range", range),
+    one("Shape", shape),
+    one("Size", |b, node| Ok(b.add_constant(int64s(&[], &[b.ty(node.input(0)?).count() as i64])?))),
+];
+
+fn constant(b: &mut Builder, node: &Node<'_>) -> Result<Value> {
+    let tensor = if let Some(tensor) = node.tensor("value")? {
+        tensor
+    } else if let Some(float) = node.optional_float("value_float")? {
+        Tensor::from_f32(&[], &[float])
+    } else if let Some(floats) = node.floats("value_floats")? {
+        Tensor::from_f32(&[floats.len()], floats)
+    } else if let Some(int) = node.optional_int("value_int")? {
+        int64s(&[], &[int as i64])?
+    } else if let Some(ints) = node.ints("value_ints")? {
+        int64s(&[ints.len()], &ints.iter().map(|&int| int as i64).collect::<Vec<_>>())?
+    } else {
+        node.check_all_read()?;
+        return Err(malformed("it has no value"));
+    };
+    Ok(b.add_constant(tensor))
+}
+
+fn constant_of_shape(b: &mut Builder, node: &Node<'_>) -> Result<Value> {
+    let shape = sizes("shape", &node.required_ints(b, 0)?)?;
+    let fill = node.tensor("value")?.unwrap_or_else(|| Tensor::scalar(DType::Fp32, 0.0));
+    if fill.ty().count() != 1 {
+        return Err(malformed(format!("`value` is {}, but must be one number", fill.ty())));
+    }
+    generate(b, fill.dtype(), &shape, |_| fill.get(0))
+}
+
+fn range(b: &mut Builder, node: &Node<'_>) -> Result<Value> {
+    node.ignore(&["stash_type"]);
+    let dtype = b.ty(node.input(0)?).dtype;
+    let operand = |index| node.known_scalar(b, index)?.ok_or_else(|| malformed("it takes three inputs"));
+    let (start, limit, step) = (operand(0)?, operand(1)?, operand(2)?);
+    if step == 0.0 {
+        return Err(malformed("its step is 0"));
+    }
+    let count = ((limit - start) / step).ceil() as usize;
+    generate(b, dtype, &[count], |index| start + index as f64 * step)
+}
+
+fn shape(b: &mut Builder, node: &Node<'_>) -> Result<Value> {
+    let shape = b.shape(node.input(0)?);
+    let rank = shape.len() as isize;
+    let limit = |axis: isize| if axis < 0 { axis + rank } else { axis }.clamp(0, rank) as usize;
+    let axes = limit(node.int("start", 0)?)..limit(node.int("end", rank)?);
+    let extents: Vec<i64> = axes.map(|axis| shape[axis] as i64).collect();
+    Ok(b.add_constant(int64s(&[extents.len()], &extents)?))
+}
