@@ -2,7 +2,7 @@
 
 use anekit_base::Result;
 use anekit_ir::{Call, DType, Op, Value};
-use anekit_kernels::{self as kernels, Arithmetic, Binary, Unary};
+use anekit_kernels::{self as kernels, Arithmetic, Binary, Unary, View};
 
 use super::Planner;
 use crate::Mode;
@@ -32,6 +32,22 @@ impl Planner<'_> {
             Op::Silu => Unary::Silu,
             Op::Tanh => Unary::Tanh,
             Op::Square => return self.binary(self.mode.arithmetic(), Binary::Mul, x.clone(), x),
+            Op::Clip => return self.clipped(x, parameters),
+            Op::Relu6 => return self.clipped(x, [0.0, 6.0]),
+            Op::LinearActivation => {
+                let line =
+                    self.with_scalars(x, [(Binary::Mul, parameters[0]), (Binary::Add, parameters[1])])?;
+                return self.rounded(line, dtype);
+            }
+            Op::SigmoidHard => {
+                let line =
+                    self.with_scalars(x, [(Binary::Mul, parameters[0]), (Binary::Add, parameters[1])])?;
+                return self.clipped(line, [0.0, 1.0]);
+            }
+            Op::LeakyRelu if parameters[0] > 0.0 && parameters[0] < 1.0 => {
+                let leak = self.with_scalars(x.clone(), [(Binary::Mul, parameters[0])])?;
+                return self.ordered_binary(self.mode.arithmetic(), Binary::Max, x, leak);
+            }
             Op::Log if on_chip => {
                 return self.map(x, dtype, move |x| if x == -parameters[0] { LOG_OF_ZERO } else { plain(x) });
             }
@@ -49,6 +65,44 @@ impl Planner<'_> {
             _ => return self.map(x, dtype, plain),
         };
         self.in_memory_order([x], |planner, [x]| planner.unary(planner.mode.arithmetic(), kernel, x))
+    }
+
+    /// Combines `x` with one scalar after another, in fp32.
+    fn with_scalars<const N: usize>(&mut self, x: Place, ops: [(Binary<'static>, f64); N]) -> Result<Place> {
+        ops.into_iter().try_fold(x, |x, (op, value)| {
+            let value = self.scalar(value as f32);
+            self.ordered_binary(Arithmetic::Float, op, x, value)
+        })
+    }
+
+    fn clipped(&mut self, x: Place, [low, high]: [f64; 2]) -> Result<Place> {
+        let (raised, high) = (self.with_scalars(x, [(Binary::Max, low)])?, self.scalar(high as f32));
+        self.ordered_binary(self.mode.arithmetic(), Binary::Min, raised, high)
+    }
+
+    /// [`Planner::binary`] in the memory order of `x`.
+    fn ordered_binary(
+        &mut self,
+        arithmetic: Arithmetic,
+        op: Binary<'static>,
+        x: Place,
+        y: Place,
+    ) -> Result<Place> {
+        let y = y.with(y.layout.broadcast(x.shape()));
+        self.in_memory_order([x, y], |planner, [x, y]| planner.binary(arithmetic, op, x, y))
+    }
+
+    pub(super) fn quantize(&mut self, call: Call<'_>, dtype: DType) -> Result<Place> {
+        let mut spread = |name: &str| match call.optional(name) {
+            Some(value) => {
+                self.clean(value).and_then(|place| self.reshaped(place, &call.quantization_shape(name)?))
+            }
+            None => Ok(self.scalar(0.0)),
+        };
+        let (scale, zero, x) = (spread("scale")?, spread("zero_point")?, self.clean_operand(call, "input")?);
+        let steps = self.binary(Arithmetic::Float, Binary::Div, x, scale)?;
+        let zero = zero.with(zero.layout.broadcast(steps.shape()));
+        self.zip(steps, zero, dtype, |steps, zero| steps.round_ties_even() + zero)
     }
 
     pub(super) fn binary_op(
@@ -134,9 +188,13 @@ impl Planner<'_> {
 
     pub(super) fn select(&mut self, call: Call<'_>, shape: &[usize]) -> Result<Place> {
         let operands = self.broadcast_operands(call, ["cond", "a", "b"], shape)?;
-        self.compute(operands, shape, |_, views, out| {
-            for (position, out) in out.iter_mut().enumerate() {
-                *out = views[if views[0].get(position) != 0.0 { 1 } else { 2 }].get(position);
+        let width = shape.last().copied().unwrap_or(1);
+        self.compute(operands, shape, move |_, views, out| {
+            for (row, out) in out.chunks_exact_mut(width).enumerate() {
+                let [cond, a, b] = [0, 1, 2].map(|operand| row_of(views[operand], row));
+                for (at, out) in out.iter_mut().enumerate() {
+                    *out = if cond(at) != 0.0 { a(at) } else { b(at) };
+                }
             }
         })
     }
@@ -151,7 +209,9 @@ impl Planner<'_> {
         match self.mode {
             _ if !dtype.is_float() => self.map(x, dtype, |x| x),
             Mode::Float => Ok(x),
-            Mode::Chip(_) => self.unary(Arithmetic::Chip, Unary::Identity, x),
+            Mode::Chip(_) => {
+                self.in_memory_order([x], |planner, [x]| planner.unary(Arithmetic::Chip, Unary::Identity, x))
+            }
         }
     }
 
@@ -235,6 +295,16 @@ impl Planner<'_> {
         }
         Ok(places.try_into().expect("there is a place for each name"))
     }
+}
+
+/// Reads one row along the last axis.
+fn row_of(view: View<'_>, mut row: usize) -> impl Fn(usize) -> f32 {
+    let mut axes = view.layout.shape.iter().zip(&view.layout.strides).rev();
+    let (mut start, step) = (view.layout.offset, axes.next().map_or(0, |(_, &stride)| stride));
+    for (extent, stride) in axes {
+        (start, row) = (start + row % extent * stride, row / extent);
+    }
+    move |at| view.elements.get(start + at * step)
 }
 
 fn narrow(value: f64, dtype: DType) -> f32 {

@@ -89,12 +89,31 @@ impl Planner<'_> {
         Ok(self.copied(x.with(repeated))?.with(Layout::dense(shape)))
     }
 
+    /// Goes row by row, where a copy for each index would touch every row again.
+    fn gather_columns(&mut self, x: Place, indices: Place, shape: &[usize]) -> Result<Place> {
+        self.emit([x, indices], shape, |_, views, out| {
+            let (x, indices) = (views[0], views[1]);
+            let column =
+                |at| Ok(gathered_position(indices.get(at).into(), x.layout.shape[1])? * x.layout.strides[1]);
+            let columns: Vec<usize> = (0..indices.layout.count()).map(column).collect::<Result<_>>()?;
+            for (row, out) in out.chunks_exact_mut(columns.len()).enumerate() {
+                let start = x.layout.offset + row * x.layout.strides[0];
+                out.iter_mut().zip(&columns).for_each(|(out, column)| *out = x.elements.get(start + column));
+            }
+            Ok(())
+        })
+    }
+
     pub(super) fn gather(&mut self, call: Call<'_>, shape: &[usize]) -> Result<Place> {
         let source = call.shape("x");
         let axis = call.axis(source.len())?;
         let (outer, extent, inner) =
             (source[..axis].iter().product(), source[axis], source[axis + 1..].iter().product());
         let (x, indices) = (self.raw(call.value("x"))?, self.clean_operand(call, "indices")?);
+        if inner == 1 && outer > 1 {
+            let x = self.clean_operand(call, "x").and_then(|x| self.reshaped(x, &[outer, extent]))?;
+            return self.gather_columns(x, indices, shape);
+        }
         let x = self.reshaped(x, &[outer, extent, inner])?;
         let (target, arithmetic) =
             (Layout::dense(&[outer, call.ty("indices").count(), inner]), self.mode.arithmetic());
