@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anekit_base::files;
 use anekit_formats::mil::{self, WeightFiles};
 use anekit_formats::npy;
-use anekit_ir::{Graph, Op};
+use anekit_ir::Graph;
 use serde::Deserialize;
 
 use crate::{evaluate, path_from_environment, print_and_read};
@@ -18,10 +18,9 @@ const FP16_STEP: f64 = 1.0 / 1024.0;
 struct Case {
     expected: String,
     rounding_spread: Option<f64>,
-    ops: Vec<String>,
 }
 
-fn entries(folder: &Path) -> Vec<PathBuf> {
+pub fn entries(folder: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     paths
@@ -66,7 +65,7 @@ fn attested_programs_give_their_expected_values() {
     let (mut checked, mut failures) = (0, Vec::new());
     for folder in attested() {
         let case: Case = files::read_json(&folder.join("case.json")).unwrap();
-        if case.expected == "none" || !case.ops.iter().all(|op| Op::from_name(op).is_some()) {
+        if case.expected == "none" {
             continue;
         }
         let graph = match mil::read(&folder.join("model.mil"), None, &WeightFiles::default()) {
@@ -92,5 +91,5 @@ fn attested_programs_give_their_expected_values() {
         checked += 1;
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-    assert!(checked >= 311, "only {checked} cases were checked");
+    assert!(checked >= 375, "only {checked} cases were checked");
 }
