@@ -1,9 +1,12 @@
 //! MIL programs from text to numbers, through the compiler, the runtime and the executor.
 
+mod check;
+mod coreml;
 mod corpus;
 mod folders;
 mod known_faults;
 mod lowering;
+mod onnx;
 mod ops;
 mod probes;
 mod queue;
