@@ -81,7 +81,8 @@ impl Workload<'_> {
     }
 
     fn decode(&mut self) -> Result<Value> {
-        let [batch, k, n, depth, cached, vocabulary] = self.sizes(["batch", "k", "n", "depth", "ctx", "vocab"]);
+        let [batch, k, n, depth, cached, vocabulary] =
+            self.sizes(["batch", "k", "n", "depth", "ctx", "vocab"]);
         let mut x = self.input(&[batch, 1, k])?;
         for _ in 0..depth {
             let attended = self.norm(x).and_then(|normed| self.attention(normed, cached))?;
@@ -107,7 +108,9 @@ impl Workload<'_> {
                     "matmul" => self.linear(x, self.sizes(["n"])[0])?,
                     "attention" => self.attention(x, 0)?,
                     "elementwise" => self.graph.relu(x)?,
-                    _ => return Err(Error::invalid(format!("unknown kind {kind}"), "add it to this example")),
+                    _ => {
+                        return Err(Error::invalid(format!("unknown kind {kind}"), "add it to this example"));
+                    }
                 }
             }
         };

@@ -1,6 +1,8 @@
 //! What each chip is known to refuse or get wrong, as data.
 
 mod advice;
+#[cfg(test)]
+mod tests;
 
 use anekit_ir::ops::Convolution;
 use anekit_ir::{Call, DType, Graph, Node, Op, Semantics, Source, Value};
@@ -104,7 +106,7 @@ rules! {
         let dtype = computed.map(|value| call.graph.ty(value).dtype).find(|dtype| !matches!(dtype, DType::Fp16 | DType::Bool))?;
         (call.op != Op::Cast).then(|| format!("it computes in {dtype}"))
     };
-    OP_ABSENT "op-absent" ALL, Refused, "run it on the host", "ANEForge, full_mil_vocabulary_sweep.json", |call, _, _| {
+    OP_ABSENT "op-absent" ALL, Refused, "express it with other ops", "ANEForge, full_mil_vocabulary_sweep.json", |call, _, _| {
         ABSENT.contains(&call.op.name()).then(|| "Apple's compiler does not take this op from MIL".into())
     };
     CONV_KERNEL_SIZE "conv-kernel-size" ALL, Refused, "use space_to_depth and a smaller kernel", "ane-guide, chapter 17", |call, _, chip| {
@@ -162,14 +164,14 @@ rules! {
         let pads = (call.op.name() == "pad").then(|| call.ints("pad"))?;
         pads.iter().rev().skip(4).any(|&pad| pad != 0).then(|| "it pads an axis other than the last two".into())
     };
-    ARG_REDUCE_EXTENT "arg-reduce-extent" &[1], Refused, "split the axis into tiles, or run it on the host", "ane-guide, chapter 17", |call, _, _| {
+    ARG_REDUCE_EXTENT "arg-reduce-extent" &[1], Refused, "split the axis into tiles", "ane-guide, chapter 17", |call, _, _| {
         let shape = matches!(call.op.name(), "reduce_argmax" | "reduce_argmin").then(|| call.shape("x"))?;
         let extent = shape[call.axis(shape.len()).ok()?];
         (extent > 2048).then(|| format!("it searches an axis of {extent}, and the limit is 2048"))
     };
     EMPTY_PROGRAM "empty-program" &[5], Refused, "multiply the input by 1", "ANEForge, pull request 116",
         |_, _, _| None, whole advice::outputs_that_are_inputs;
-    OP_FROM_M2 "op-from-m2" &[1], Risky, "decompose it, or run it on the host", "ane-guide, appendix A", |call, _, _| {
+    OP_FROM_M2 "op-from-m2" &[1], Risky, "express it with other ops", "ane-guide, appendix A", |call, _, _| {
         let name = call.op.name();
         let is_newer = ["resize", "upsample", "affine", "resample", "topk"].iter().any(|stem| name.starts_with(stem))
             || name == "pad" && call.text("mode") == "reflect";

@@ -24,7 +24,7 @@ pub(crate) fn state_names(inputs: &[PortSpec], outputs: &[PortSpec]) -> Vec<Stri
     inputs.iter().map(|input| input.name.clone()).filter(is_updated).collect()
 }
 
-fn zeros(spec: &PortSpec) -> Tensor {
+pub(crate) fn zeros(spec: &PortSpec) -> Tensor {
     let ty = Type::new(spec.dtype, &spec.shape);
     let count = ty.count();
     Tensor::from_values(ty, std::iter::repeat_n(0.0, count))

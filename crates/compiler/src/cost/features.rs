@@ -49,7 +49,7 @@ pub struct Features {
     pub untimed: Option<&'static str>,
 }
 
-/// The multiply-adds of a convolution, a matrix product or attention; 0 for other ops.
+/// The multiply-adds of a convolution, a product, attention or a recurrent layer; 0 for other ops.
 pub fn multiply_adds(graph: &Graph, node: &Node) -> f64 {
     let (call, results) = (graph.call(node), graph.ty(node.result()).count() as f64);
     let per_filter = || call.shape("weight")[1..].iter().product::<usize>() as f64;
@@ -61,6 +61,13 @@ pub fn multiply_adds(graph: &Graph, node: &Node) -> f64 {
             (call.ty("query").count() as f64 + results) * keys
         }
         op if op.name() == "conv_transpose" => call.ty("x").count() as f64 * per_filter(),
+        op if op.name() == "einsum" => results * graph.ty(call.values("values")[0]).width() as f64,
+        op if matches!(op.name(), "lstm" | "gru" | "rnn") => {
+            let slots = op.schema().slots.iter().filter(|slot| slot.name.starts_with("weight"));
+            let weights: usize =
+                slots.flat_map(|slot| call.values(slot.name)).map(|&weight| graph.ty(weight).count()).sum();
+            (call.ty("x").count() / call.ty("x").width()) as f64 * weights as f64
+        }
         _ => 0.0,
     }
 }
@@ -95,8 +102,10 @@ fn untimed(graph: &Graph, node: &Node) -> Option<&'static str> {
     match (node.op, node.op.schema().semantics) {
         (Op::Conv, _) => (call.int("groups") > 1).then_some("a grouped conv"),
         (Op::Matmul | Op::Linear | Op::Softmax | Op::Transpose | Op::Concat, _) => None,
-        (op, Semantics::General { .. }) => Some(op.name()),
-        _ => None,
+        (_, Semantics::Unary(_) | Semantics::Binary(_) | Semantics::Reduce(_) | Semantics::Windows(_)) => {
+            None
+        }
+        (op, _) => Some(op.name()),
     }
 }
 
@@ -106,7 +115,8 @@ impl Features {
         let bytes = |value: Value| 2.0 * graph.ty(value).count() as f64;
         let ports = graph.inputs().iter().chain(graph.outputs());
         let port_bytes = ports.map(|port| graph.ty(port.value).byte_len() as f64).sum();
-        let mut features = Self { kernels: Vec::new(), nodes: graph.nodes().len(), port_bytes, untimed: None };
+        let mut features =
+            Self { kernels: Vec::new(), nodes: graph.nodes().len(), port_bytes, untimed: None };
         for (position, node) in graph.nodes().iter().enumerate() {
             if is_free(graph, node, &uses) {
                 continue;
@@ -135,20 +145,24 @@ impl Features {
             }
             match node.op {
                 Op::Matmul | Op::Linear => {
-                    let rows = Product::of(call).map_or(ROW_GROUP, |product| match kernel.weight_bytes > 0.0 {
-                        true => graph.ty(node.result()).count() / product.n,
-                        false => product.m,
-                    });
+                    let rows =
+                        Product::of(call).map_or(ROW_GROUP, |product| match kernel.weight_bytes > 0.0 {
+                            true => graph.ty(node.result()).count() / product.n,
+                            false => product.m,
+                        });
                     kernel.multiply_adds *= rows.next_multiple_of(ROW_GROUP) as f64 / rows as f64;
                 }
                 Op::Conv => {
-                    kernel.has_window = Convolution::of(call).is_ok_and(|conv| conv.kernel.iter().any(|&k| k > 1));
+                    kernel.has_window =
+                        Convolution::of(call).is_ok_and(|conv| conv.kernel.iter().any(|&k| k > 1));
                 }
                 _ => {}
             }
-            let is_dequantized = |input| graph.producer(input).is_some_and(|node| node.op.name() == "dequantize");
-            kernel.has_int8_operands =
-                chip.generation() >= 4 && kernel.storage == Storage::Integer && node.inputs().any(is_dequantized);
+            let is_dequantized =
+                |input| graph.producer(input).is_some_and(|node| node.op.name() == "dequantize");
+            kernel.has_int8_operands = chip.generation() >= 4
+                && kernel.storage == Storage::Integer
+                && node.inputs().any(is_dequantized);
             kernel.stalls = Rule::POW2_WEIGHT_STALL.check(graph, node, chip).is_some();
             features.untimed = features.untimed.or_else(|| untimed(graph, node));
             features.kernels.push(kernel);

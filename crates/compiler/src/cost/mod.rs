@@ -115,3 +115,62 @@ pub fn estimate_from(features: &Features, chip: Chip) -> Estimate {
         extrapolated: table.extrapolation(features, chip),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use anekit_ir::{Builder, DType, Tensor, Type};
+
+    use super::*;
+
+    fn zeros(dtype: DType, shape: &[usize]) -> Tensor {
+        let ty = Type::new(dtype, shape);
+        Tensor::new(ty.clone(), vec![0; ty.byte_len()].into()).unwrap()
+    }
+
+    fn product(rows: usize, side: usize, has_palette: bool, chip: &str) -> Estimate {
+        let mut graph = Builder::new();
+        let x = graph.input("x", Type::new(DType::Fp16, &[rows, side])).unwrap();
+        let weight = if has_palette {
+            let (indices, table) = (zeros(DType::Uint8, &[side * side / 2]), zeros(DType::Fp16, &[16]));
+            graph.constexpr_lut_to_dense(indices, table, &[side, side], None).unwrap()
+        } else {
+            graph.add_constant(zeros(DType::Fp16, &[side, side]))
+        };
+        let y = graph.linear(x, weight, None).unwrap();
+        graph.output("y", y).unwrap();
+        estimate(&graph, chip.parse().unwrap())
+    }
+
+    /// The times are ANEForge's, measured on an M5 Pro.
+    #[test]
+    fn estimates_are_near_published_times_and_say_what_bounds_them() {
+        for (rows, side, has_palette, ms, bound) in [
+            (16, 256, false, 0.0725, Bound::Dispatch),
+            (1, 4096, false, 0.296, Bound::Bandwidth),
+            (1, 4096, true, 0.195, Bound::Bandwidth),
+            (4096, 4096, false, 16.6, Bound::Bandwidth),
+        ] {
+            let estimate = product(rows, side, has_palette, "m5-pro");
+            assert!((estimate.with_copies_ms / ms - 1.0).abs() < 0.25, "{rows} by {side}: {estimate:?}");
+            assert_eq!((estimate.bound, estimate.extrapolated), (bound, None));
+        }
+        let mut graph = Builder::new();
+        let x = graph.input("x", Type::new(DType::Fp16, &[1, 512, 32, 32])).unwrap();
+        let weight = graph.add_constant(zeros(DType::Fp16, &[512, 512, 3, 3]));
+        let y = graph.conv(x, weight, None, &[], "same", &[], &[], 1).unwrap();
+        graph.output("y", y).unwrap();
+        let conv = estimate(&graph, "m5-pro".parse().unwrap());
+        assert!(conv.bound == Bound::Compute && (conv.with_copies_ms / 0.334 - 1.0).abs() < 0.25, "{conv:?}");
+    }
+
+    #[test]
+    fn every_chip_has_an_estimate_and_those_outside_the_timings_are_marked() {
+        for (generation, tier) in
+            (1..=5).flat_map(|number| ["", "-pro", "-max", "-ultra"].map(|tier| (number, tier)))
+        {
+            let estimate = product(1 << 20, 1024, false, &format!("m{generation}{tier}"));
+            assert!(estimate.ms > 0.0 && estimate.extrapolated.is_some());
+        }
+        assert_eq!(product(16, 256, false, "m2-ultra").extrapolated.unwrap(), "no m2-ultra has been timed");
+    }
+}

@@ -61,7 +61,8 @@ pub fn norm_squares(graph: &Graph, _: Chip) -> Hits {
 }
 
 pub fn outputs_that_are_inputs(graph: &Graph, _: Chip) -> Hits {
-    let passed = graph.outputs().iter().filter(|out| graph.inputs().iter().any(|port| port.value == out.value));
+    let passed =
+        graph.outputs().iter().filter(|out| graph.inputs().iter().any(|port| port.value == out.value));
     passed.map(|port| (port.name.clone(), "this output is an input, with no op between".into())).collect()
 }
 
@@ -73,7 +74,8 @@ pub fn total_weights(graph: &Graph, _: Chip) -> Hits {
         let own: usize = weights.map(|weight| graph.ty(weight).byte_len()).sum();
         total += own;
         if total > 2_000_000_000 && own <= MOST_WEIGHT_BYTES {
-            let message = format!("the weights reach {} MB here, and the limit is about 2000", total / 1_000_000);
+            let message =
+                format!("the weights reach {} MB here, and the limit is about 2000", total / 1_000_000);
             return vec![(node.label.to_string(), message)];
         }
     }
@@ -85,7 +87,8 @@ pub fn decoder_layers(graph: &Graph, _: Chip) -> Hits {
     const MOST: usize = 30;
     let mut softmaxes = graph.nodes().iter().filter(|node| node.op == Op::Softmax);
     let excess = softmaxes.nth(MOST).filter(|_| graph.inputs().len() > 2 * MOST);
-    let message = format!("the program has more than {MOST} attention layers with caches, and 32 failed to run");
+    let message =
+        format!("the program has more than {MOST} attention layers with caches, and 32 failed to run");
     excess.map(|node| (node.label.to_string(), message)).into_iter().collect()
 }
 
@@ -93,7 +96,8 @@ pub fn square_then_nonlinearity(call: Call<'_>, _: &Node, _: Chip) -> Option<Str
     let is_nonlinear = matches!(call.op.schema().semantics, Semantics::Unary(_));
     made_by(call.graph, is_nonlinear.then(|| call.value("x"))?).filter(|before| before.op == Op::Square)?;
     let width = call.ty("x").width();
-    (width % 128 > 64).then(|| format!("it follows a square of width {width}, more than 64 past a multiple of 128"))
+    (width % 128 > 64)
+        .then(|| format!("it follows a square of width {width}, more than 64 past a multiple of 128"))
 }
 
 /// The bias of a layer norm that is spelt out: `add(mul(normed, gain), bias)`.
@@ -106,7 +110,10 @@ pub fn wide_norm_affine(call: Call<'_>, node: &Node, _: Chip) -> Option<String> 
     let gained = made_by(graph, beside_row(call, Op::Add).filter(|_| ty.rank() == 4)?)?;
     let normed = graph.producer(beside_row(gained, Op::Mul)?)?;
     let is_norm = matches!(normed.op, Op::Mul | Op::RealDiv)
-        && normed.inputs().filter_map(|input| graph.producer(input)).any(|root| square_under(graph, root).is_some());
+        && normed
+            .inputs()
+            .filter_map(|input| graph.producer(input))
+            .any(|root| square_under(graph, root).is_some());
     is_norm.then(|| "a norm's gain and bias are applied at rank 4 to 1024 or more channels".into())
 }
 
@@ -144,6 +151,8 @@ pub fn stalling_weight(call: Call<'_>, _: &Node, chip: Chip) -> Option<String> {
 }
 
 pub fn many_branches(call: Call<'_>, node: &Node, _: Chip) -> Option<String> {
-    let branches: HashSet<Value> = node.inputs().filter(|&input| call.graph.producer(input).is_some()).collect();
-    (branches.len() >= 12).then(|| format!("{} branches rejoin here; from 12 up compiling takes 9 s", branches.len()))
+    let branches: HashSet<Value> =
+        node.inputs().filter(|&input| call.graph.producer(input).is_some()).collect();
+    (branches.len() >= 12)
+        .then(|| format!("{} branches rejoin here; from 12 up compiling takes 9 s", branches.len()))
 }

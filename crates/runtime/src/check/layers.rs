@@ -48,9 +48,11 @@ pub fn place(report: &mut Report, steps: &[(Placement, &Graph)]) {
     for &(placement, graph) in steps {
         let cost = (placement == Placement::Engine).then(|| estimate(graph, report.chip));
         for (position, node) in graph.nodes().iter().enumerate() {
-            let weight = 2 * u8::from(!is_glue(node.op)) + u8::from(placement == Placement::Host);
+            // A layer is where its last op is, unless it leaves products to the host.
+            let multiplies_on_host = placement == Placement::Host && multiply_adds(graph, node) > 0.0;
+            let weight = u8::from(!is_glue(node.op)) + u8::from(multiplies_on_host);
             let place = places.entry(&node.label).or_insert((weight, placement, 0.0));
-            if weight > place.0 {
+            if weight > place.0 || weight == place.0 && weight > 0 {
                 (place.0, place.1) = (weight, placement);
             }
             in_all += multiply_adds(graph, node);
@@ -69,7 +71,8 @@ pub fn place(report: &mut Report, steps: &[(Placement, &Graph)]) {
     }
     for layer in &mut report.layers {
         if let Some(&(_, placement, ms)) = places.get(layer.name.as_str()) {
-            (layer.placement, layer.estimate_ms) = (placement, (placement == Placement::Engine).then_some(ms));
+            (layer.placement, layer.estimate_ms) =
+                (placement, (placement == Placement::Engine).then_some(ms));
         }
     }
     let total = |of: fn(&Program) -> f64| report.programs.iter().map(of).reduce(|a, b| a + b);

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use anekit_compiler::{Chip, Effect, Remark, Rule, form_of, review};
+use anekit_formats::state;
 use anekit_ir::{Graph, Node};
 
 use super::layers::is_glue;
@@ -38,20 +39,35 @@ pub fn as_is(report: &mut Report, program: &Graph) {
 /// Judges `source` by what the compiler made of it. The report's layers are placed already.
 pub fn compiled(report: &mut Report, source: &Graph, steps: &[(Placement, &Graph)]) {
     let chip = report.chip;
-    let steps_on = |wanted| steps.iter().filter(move |(placement, _)| *placement == wanted).map(|step| step.1);
+    let steps_on =
+        |wanted| steps.iter().filter(move |(placement, _)| *placement == wanted).map(|step| step.1);
     let named_where = |is_wanted: fn(Placement) -> bool| -> HashSet<String> {
-        report.layers.iter().filter(|layer| is_wanted(layer.placement)).map(|layer| layer.name.clone()).collect()
+        report
+            .layers
+            .iter()
+            .filter(|layer| is_wanted(layer.placement))
+            .map(|layer| layer.name.clone())
+            .collect()
     };
     let (on_host, layers) = (named_where(|placement| placement == Placement::Host), named_where(|_| true));
-    let mut remaining: Vec<Remark> = steps_on(Placement::Engine).flat_map(|program| review(program, chip)).collect();
+    let mut remaining: Vec<Remark> =
+        steps_on(Placement::Engine).flat_map(|program| review(program, chip)).collect();
     remaining.retain(|remark| remark.rule.is_certain() || layers.contains(&remark.layer));
-    let remains: HashSet<(&str, &str)> = remaining.iter().map(|remark| (remark.rule.id, &*remark.layer)).collect();
+    let remains: HashSet<(&str, &str)> =
+        remaining.iter().map(|remark| (remark.rule.id, &*remark.layer)).collect();
+
+    let left: Vec<Remark> = steps_on(Placement::Host).flat_map(|step| review(step, chip)).collect();
+    let is_left: HashSet<(&str, &str)> = left.iter().map(|remark| (remark.rule.id, &*remark.layer)).collect();
 
     let (mut explained, mut converts) = (HashSet::new(), false);
     for remark in review(source, chip) {
-        let (rule, is_on_host) = (remark.rule, on_host.contains(&remark.layer));
+        let rule = remark.rule;
+        let is_on_host = on_host.contains(&remark.layer) && is_left.contains(&(rule.id, &remark.layer));
         let is_conversion = rule.id == Rule::FP16_ONLY.id && remark.message.contains("fp32");
-        if rule.effect == Effect::Slow || remains.contains(&(rule.id, &remark.layer)) || is_conversion && converts {
+        if severity(rule) == Severity::Note
+            || remains.contains(&(rule.id, &remark.layer))
+            || is_conversion && converts
+        {
             continue;
         }
         let mut finding = Finding::of(remark, Severity::Note);
@@ -59,19 +75,23 @@ pub fn compiled(report: &mut Report, source: &Graph, steps: &[(Placement, &Graph
             converts = true;
             finding.message = "the model computes in fp32 from here on, and the engine only in fp16".into();
             finding.fix = "anekit converts it; --input shows what that does to the numbers".into();
+        } else if is_on_host && !rule.is_certain() {
+            continue;
         } else if is_on_host {
             explained.insert(finding.op.clone());
-            (finding.severity, finding.fix) = (Severity::Warning, format!("{}; anekit runs it on the host", rule.fix));
+            (finding.severity, finding.fix) = (Severity::Warning, host_fix(rule));
         } else {
-            finding.fix = format!("{}; anekit rewrites it for you", rule.fix);
+            finding.fix = format!("none is needed, since anekit rewrites it; elsewhere, {}", rule.fix);
         }
         report.verdict = Verdict::RunsRewritten;
         report.findings.push(finding);
     }
     for step in steps_on(Placement::Host) {
         report.verdict = Verdict::NeedsHost;
-        let only_glue = step.nodes().iter().all(|node| is_glue(node.op));
-        let nodes = step.nodes().iter().filter(|node| only_glue || on_host.contains(&*node.label) && !is_glue(node.op));
+        // A step may hold only parts of layers, or only casts. It is named all the same.
+        let rank = |node: &Node| (!is_glue(node.op), on_host.contains(&*node.label));
+        let highest = step.nodes().iter().map(rank).max();
+        let nodes = step.nodes().iter().filter(|node| Some(rank(node)) == highest);
         let unexplained = nodes.filter(|node| explained.insert(node.label.to_string()));
         report.findings.extend(unexplained.map(|node| on_the_host(step, node, chip)));
     }
@@ -84,13 +104,37 @@ pub fn compiled(report: &mut Report, source: &Graph, steps: &[(Placement, &Graph
     }
 }
 
+/// Reading a model turns its states into ports, so no rule on graphs can see them.
+pub fn states(report: &mut Report, source: &Graph, as_is: bool) {
+    for name in state::names(source) {
+        report.verdict = match report.verdict {
+            _ if as_is => Verdict::Blocked,
+            Verdict::Runs => Verdict::RunsRewritten,
+            verdict => verdict,
+        };
+        report.findings.push(Finding {
+            rule: "state-ops".into(),
+            op: name,
+            severity: if as_is { Severity::Error } else { Severity::Note },
+            message: "it is a state, and outside Core ML the chip takes no read_state or write_state".into(),
+            fix: "pass it in as an input and out as an output; anekit does that for you".into(),
+            evidence: "ane-guide, chapter 14".into(),
+        });
+    }
+}
+
+fn host_fix(rule: &Rule) -> String {
+    format!("anekit runs it on the host; to keep it on the engine, {}", rule.fix)
+}
+
 fn on_the_host(step: &Graph, node: &Node, chip: Chip) -> Finding {
     let mut dtypes = node.inputs().chain(node.results.iter().copied()).map(|value| step.ty(value).dtype);
     let is_broken = |rule: &&Rule| rule.id != Rule::FP16_ONLY.id && rule.is_certain();
-    let broken = Rule::ALL.iter().filter(is_broken).find_map(|rule| Some((rule, rule.check(step, node, chip)?)));
+    let broken =
+        Rule::ALL.iter().filter(is_broken).find_map(|rule| Some((rule, rule.check(step, node, chip)?)));
     if let Some((rule, message)) = broken {
         let finding = Finding::of(Remark { rule, layer: node.label.to_string(), message }, Severity::Warning);
-        return Finding { fix: format!("{}; anekit runs it on the host", rule.fix), ..finding };
+        return Finding { fix: host_fix(rule), ..finding };
     }
     let reason = match dtypes.find(|dtype| !dtype.is_float()) {
         Some(dtype) => format!("it works on {dtype}, and engine programs hold only fp16"),

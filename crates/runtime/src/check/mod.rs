@@ -11,15 +11,16 @@ use std::path::Path;
 
 use anekit_base::{Error, ErrorKind, Event, Result};
 pub use anekit_compiler::cost::Bound;
-use anekit_compiler::{Chip, Function, Module, canonicalize, lower_for_each};
+use anekit_compiler::{Chip, Function, lower_for_each};
 use anekit_formats::mil::WeightFiles;
-use anekit_formats::{ReadOptions, read_model};
-use anekit_ir::{Graph, Tensor};
+use anekit_formats::{ReadOptions, is_model, read_model, read_signature};
+use anekit_ir::{Graph, Tensor, rewrite};
 
 pub use self::report::{Finding, Layer, Placement, Program, Report, Severity, Verdict};
 use self::trial::Trial;
 use crate::Settings;
 use crate::folder::CompiledFolder;
+use crate::source_model::{MAIN, SourceModel};
 
 /// What is to be checked, besides the model.
 pub struct Request<'a> {
@@ -37,14 +38,12 @@ pub fn check(path: &Path, request: Request<'_>) -> Result<Vec<Report>> {
     if chips.is_empty() {
         return Err(Error::invalid("there is no chip to check the model for", "name at least one"));
     }
-    let is_checkpoint = path.join("config.json").is_file() && !path.join("model.mil").exists();
-    let is_hub_id = !path.exists() && path.components().count() == 2 && path.is_relative() && !names_a_format(path);
     let outcome = if CompiledFolder::exists_at(path) {
         check_folder(path, &request)
-    } else if is_checkpoint || is_hub_id {
+    } else if !is_model(path) {
         return Err(Error::invalid(
             format!("{} is no model file, and `check` does not take Hub ids or checkpoints", path.display()),
-            "for a language model, run `anekit compile MODEL -o OUT`, then `anekit check OUT`",
+            "check the path; for a language model, run `anekit compile MODEL -o OUT`, then `anekit check OUT`",
         ));
     } else {
         check_source(path, request)
@@ -58,26 +57,18 @@ pub fn check(path: &Path, request: Request<'_>) -> Result<Vec<Report>> {
     }
 }
 
-fn names_a_format(path: &Path) -> bool {
-    let endings = ["mil", "onnx", "mlpackage", "mlmodelc", "mlmodel"];
-    path.extension().is_some_and(|ending| endings.iter().any(|known| ending.eq_ignore_ascii_case(known)))
-}
-
 fn check_source(path: &Path, request: Request<'_>) -> Result<Vec<Report>> {
-    let Request { chips, mut inputs, mut read, as_is, settings } = request;
-    for (name, tensor) in inputs.iter().filter(|(name, _)| !name.is_empty()) {
-        if read.shapes.iter().all(|(known, _)| known != name) {
-            read.shapes.push((name.clone(), tensor.shape().to_vec()));
-        }
-    }
-    let source = read_model(path, &read, &WeightFiles::default())?;
+    let Request { chips, mut inputs, read, as_is, settings } = request;
+    let signature = read_signature(path, &read)?;
     for (name, _) in inputs.iter_mut().filter(|(name, _)| name.is_empty()) {
-        let [only] = source.inputs() else {
-            let cause = format!("an input has no name, and the model takes {}", source.inputs().len());
+        let [only] = &signature.inputs[..] else {
+            let cause = format!("an input has no name, and the model takes {}", signature.inputs.len());
             return Err(Error::invalid(cause, "write --input NAME=FILE.npy"));
         };
-        name.clone_from(&only.name);
+        name.clone_from(only);
     }
+    let source = read_model(path, &signature.fix_shapes(&read, &inputs), &WeightFiles::default())?;
+    let inputs = signature.arrange(&inputs);
     let host = (!inputs.is_empty()).then(|| settings.processor()).transpose()?;
     if host.is_some() {
         settings.reporter.send(Event::Working("running the model in fp32 and on the simulator"));
@@ -85,7 +76,8 @@ fn check_source(path: &Path, request: Request<'_>) -> Result<Vec<Report>> {
     let trial = host.as_ref().map(|host| Trial::new(host, &source, &inputs, as_is)).transpose()?;
     let mut compiled = Vec::new();
     if !as_is {
-        let module = Module { functions: vec![("main".into(), canonicalize(&source)?)], links: Vec::new() };
+        let outline = trial.is_none().then(|| without_compressed_weights(&source)).transpose()?;
+        let module = SourceModel::new(outline.as_ref().unwrap_or(&source))?.module;
         let ranges = trial.as_ref().map(|trial| trial.ranges(&module)).transpose()?;
         compiled = lower_for_each(&module, chips, ranges.as_ref())?.concat();
     }
@@ -99,6 +91,7 @@ fn check_source(path: &Path, request: Request<'_>) -> Result<Vec<Report>> {
             layers::place(&mut report, &[(Placement::Engine, &source)]);
             legality::as_is(&mut report, &source);
         }
+        legality::states(&mut report, &source, as_is);
         if let Some(trial) = trial.as_ref().filter(|_| report.verdict != Verdict::Blocked) {
             trial.judge(&mut report, function)?;
         }
@@ -107,16 +100,31 @@ fn check_source(path: &Path, request: Request<'_>) -> Result<Vec<Report>> {
     chips.iter().enumerate().map(report_on).collect()
 }
 
+/// The compiler expands compressed weights. With nothing to run, untouched pages of zeros serve as well.
+fn without_compressed_weights(source: &Graph) -> Result<Graph> {
+    const LARGE: usize = 1 << 16;
+    rewrite(source, |rewriter, node| {
+        let ty = source.ty(node.result());
+        if !node.op.is_constexpr() || !ty.dtype.is_float() || node.results.len() > 1 || ty.count() < LARGE {
+            return Ok(None);
+        }
+        Ok(Some(vec![rewriter.new.add_constant(Tensor::new(ty.clone(), vec![0; ty.byte_len()].into())?)]))
+    })
+}
+
 /// The programs of a compiled folder go to the chip as they are.
 fn check_folder(path: &Path, request: &Request<'_>) -> Result<Vec<Report>> {
     if !request.inputs.is_empty() || !request.read.shapes.is_empty() {
         return Err(Error::invalid(
-            format!("{} is compiled, so it has neither other shapes nor an fp32 form to compare with", path.display()),
+            format!(
+                "{} is compiled, so it has neither other shapes nor an fp32 form to compare with",
+                path.display()
+            ),
             "leave out --input and --shape, or check the model that it was made from",
         ));
     }
     let (functions, host) = (CompiledFolder::open(path)?.functions()?, request.settings.processor()?);
-    let wanted = request.read.function.as_deref().unwrap_or("main");
+    let wanted = request.read.function.as_deref().unwrap_or(MAIN);
     let function = functions.iter().find(|function| function.name == wanted).ok_or_else(|| {
         let names: Vec<&str> = functions.iter().map(|function| function.name.as_str()).collect();
         let remedy = format!("give --function with one of: {}", names.join(", "));

@@ -37,8 +37,9 @@ impl Seen {
     pub fn of(values: &[f32], most: usize) -> Self {
         let plain = values.iter().filter(|&&value| is_plain(value));
         // A step that shared a factor with the width would see only some columns.
-        let step = (values.len().div_ceil(most).max(1)..)
-            .find(|&step| (2..=step).all(|factor| step % factor != 0 || !values.len().is_multiple_of(factor)));
+        let step = (values.len().div_ceil(most).max(1)..).find(|&step| {
+            (2..=step).all(|factor| step % factor != 0 || !values.len().is_multiple_of(factor))
+        });
         Self {
             unbounded: values.len() - plain.clone().count(),
             peak: plain.fold(0.0, |peak, value| value.abs().max(peak)),
@@ -47,7 +48,8 @@ impl Seen {
     }
 
     fn typical(&self) -> f64 {
-        let squares = self.samples.iter().filter(|&&value| is_plain(value)).map(|&value| f64::from(value).powi(2));
+        let squares =
+            self.samples.iter().filter(|&&value| is_plain(value)).map(|&value| f64::from(value).powi(2));
         (squares.sum::<f64>() / self.samples.len() as f64).sqrt()
     }
 
@@ -56,7 +58,11 @@ impl Seen {
         if self.unbounded > exact.unbounded {
             return f64::INFINITY;
         }
-        let pairs = self.samples.iter().zip(&exact.samples).filter(|&(&own, &exact)| is_plain(own) && is_plain(exact));
+        let pairs = self
+            .samples
+            .iter()
+            .zip(&exact.samples)
+            .filter(|&(&own, &exact)| is_plain(own) && is_plain(exact));
         let squares: f64 = pairs.map(|(&own, &exact)| (f64::from(own) - f64::from(exact)).powi(2)).sum();
         let off = (squares / self.samples.len() as f64).sqrt();
         match exact.typical() {
@@ -118,11 +124,13 @@ pub fn compare(graph: &Graph, chip: Chip, simulated: &Trace, exact: &Trace) -> C
     let keys = Ranges::keys(graph);
     let inputs = graph.inputs().iter().map(|port| (port.name.as_str(), None, port.value));
     let results = graph.nodes().iter().filter(|node| !node.op.is_constexpr());
-    let results = results.flat_map(|node| node.results.iter().map(move |&result| (&*node.label, Some(node), result)));
+    let results =
+        results.flat_map(|node| node.results.iter().map(move |&result| (&*node.label, Some(node), result)));
     let (mut errors, mut findings, mut has_overflowed) = (HashMap::new(), Vec::new(), false);
     for (name, node, value) in inputs.chain(results).filter(|&(.., value)| graph.ty(value).dtype.is_float()) {
         let key = keys[value.index()].as_ref();
-        let Some((own, exact)) = key.and_then(|key| simulated.values.get(key).zip(exact.values.get(key))) else {
+        let Some((own, exact)) = key.and_then(|key| simulated.values.get(key).zip(exact.values.get(key)))
+        else {
             continue;
         };
         let error = own.error_against(exact);
@@ -151,12 +159,19 @@ fn diagnose(graph: &Graph, chip: Chip, name: &str, node: Option<&Node>, exact: &
         fits && node.is_some_and(|node| rule.check(graph, node, chip).is_some())
     };
     let (rule, message, fix, evidence) = match Rule::ALL.iter().find(explains) {
-        Some(rule) if error.is_infinite() => {
-            (rule.id, format!("it overflows: on {chip} this op takes magnitudes up to 4094"), rule.fix, rule.evidence)
-        }
+        Some(rule) if error.is_infinite() => (
+            rule.id,
+            format!("it overflows: on {chip} this op takes magnitudes up to 4094"),
+            rule.fix,
+            rule.evidence,
+        ),
         Some(rule) => (rule.id, format!("it is off by {off}"), rule.fix, rule.evidence),
         None if error.is_infinite() && terms > 0.0 => {
-            let sum = if peak < 32768.0 { "a partial sum passes the limit".into() } else { format!("it reaches {peak}") };
+            let sum = if peak < 32768.0 {
+                "a partial sum passes the limit".into()
+            } else {
+                format!("it reaches {peak}")
+            };
             let message = format!("it overflows: {sum}, and the chip's sums end at 32768");
             ("mac-overflow", message, "scale the weights or the operand down", RANGE)
         }
@@ -168,16 +183,27 @@ fn diagnose(graph: &Graph, chip: Chip, name: &str, node: Option<&Node>, exact: &
             let message = format!(
                 "it underflows, and is off by {off}: its sums are about {typical:.1e}, and the chip rounds each product to 2^-16"
             );
-            ("mac-underflow", message, "scale the weights up and the result down", "derived from ANEForge, bench/results")
+            (
+                "mac-underflow",
+                message,
+                "scale the weights up and the result down",
+                "derived from ANEForge, bench/results",
+            )
         }
         None if typical < SMALLEST_NORMAL => {
-            let message =
-                format!("it underflows, and is off by {off}: it is about {typical:.1e}, and fp16 loses bits below 6.1e-5");
+            let message = format!(
+                "it underflows, and is off by {off}: it is about {typical:.1e}, and fp16 loses bits below 6.1e-5"
+            );
             ("fp16-underflow", message, "scale its operands up", RANGE)
         }
         None => {
             let message = format!("it drifts: it is the first op to be off by more than 1%, at {off}");
-            ("fp16-drift", message, "avoid differences of nearly equal values here, or use --device cpu", "`sim` beside `cpu`")
+            (
+                "fp16-drift",
+                message,
+                "avoid differences of nearly equal values here, or use --device cpu",
+                "`sim` beside `cpu`",
+            )
         }
     };
     Finding {

@@ -121,7 +121,7 @@ pub struct Layer {
 pub enum Placement {
     /// On the Neural Engine.
     Engine,
-    /// On the processor, wholly or in part.
+    /// On the processor.
     Host,
     /// Nowhere: it is computed when compiling, or merged into another layer.
     Folded,
@@ -154,6 +154,13 @@ impl Report {
 impl Finding {
     pub(super) fn of(remark: Remark, severity: Severity) -> Self {
         let Remark { rule, layer, message } = remark;
-        Self { rule: rule.id.into(), op: layer, severity, message, fix: rule.fix.into(), evidence: rule.evidence.into() }
+        Self {
+            rule: rule.id.into(),
+            op: layer,
+            severity,
+            message,
+            fix: rule.fix.into(),
+            evidence: rule.evidence.into(),
+        }
     }
 }

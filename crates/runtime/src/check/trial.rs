@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use anekit_base::{Error, ErrorKind, Result};
 use anekit_compiler::{Function, Module, PortSpec, Ranges, in_fp16};
+use anekit_formats::state;
 use anekit_ir::{Graph, Tensor};
 
 use super::numerics::{DRIFT, Seen, Trace, compare, percent};
 use super::{Finding, Report, Severity, Verdict};
 use crate::device::{Devices, Processor, Source};
+use crate::rounds::zeros;
 use crate::{Calibration, Session, conform};
 
 /// Outputs that are off by more than this are wrong, not merely imprecise.
@@ -24,8 +26,18 @@ pub struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(host: &'a Processor, source: &'a Graph, given: &[(String, Tensor)], as_is: bool) -> Result<Self> {
-        let inputs = conform(&PortSpec::all(source, source.inputs()), given, false)?;
+    pub fn new(
+        host: &'a Processor,
+        source: &'a Graph,
+        given: &[(String, Tensor)],
+        as_is: bool,
+    ) -> Result<Self> {
+        let (ports, states) = (PortSpec::all(source, source.inputs()), state::names(source));
+        let is_fresh = |port: &&PortSpec| {
+            states.contains(&port.name) && given.iter().all(|(name, _)| *name != port.name)
+        };
+        let fresh = ports.iter().filter(is_fresh).map(|port| (port.name.clone(), zeros(port)));
+        let inputs = conform(&ports, &fresh.chain(given.iter().cloned()).collect::<Vec<_>>(), false)?;
         let written = if as_is { Cow::Borrowed(source) } else { Cow::Owned(in_fp16(source)?) };
         Ok(Self { host, written, exact: Trace::of(host, source, None, &inputs)?, inputs })
     }
@@ -59,7 +71,9 @@ impl<'a> Trial<'a> {
         let outcome = match (compiled, &failure) {
             (_, Some(failure)) => format!("scaling does not cure it: {}", failure.cause()),
             _ if as_written.1.max(error) <= DRIFT => format!("the outputs still agree, within {after}"),
-            (None, _) => format!("the outputs are off by {after}; check without --as-is to see whether scaling cures it"),
+            (None, _) => format!(
+                "the outputs are off by {after}; check without --as-is to see whether scaling cures it"
+            ),
             _ if error <= DRIFT => {
                 format!("scaling and rewriting cure it: the outputs are off by {after}, not by {before}")
             }
@@ -95,8 +109,10 @@ impl<'a> Trial<'a> {
     }
 
     fn run_compiled(&self, report: &Report, function: &Function<Graph>) -> Result<Vec<Seen>> {
-        let devices = Devices { engine: Arc::new(self.host.simulating(report.chip)), host: self.host.clone() };
-        let loaded = function.try_map(|_, step| Ok::<_, Error>(Source::Graph(Arc::new(step.program.clone()))))?;
+        let devices =
+            Devices { engine: Arc::new(self.host.simulating(report.chip)), host: self.host.clone() };
+        let loaded =
+            function.try_map(|_, step| Ok::<_, Error>(Source::Graph(Arc::new(step.program.clone()))))?;
         let outputs = self.run(&Session::new(devices, vec![loaded], None), &function.name)?;
         Ok(outputs.iter().map(|tensor| Seen::of(&tensor.to_f32(), usize::MAX)).collect())
     }

@@ -20,7 +20,9 @@ fn escaped(text: &str) -> String {
 
 fn finding(group: &Group<'_>) -> String {
     let (first, severity) = (group.first, word(json!(group.first.severity)));
-    let layer = |(name, message): &(&str, &str)| format!("<p><code>{}</code>: {}</p>", escaped(name), escaped(message));
+    let layer = |(name, message): &(&str, &str)| {
+        format!("<p><code>{}</code>: {}</p>", escaped(name), escaped(message))
+    };
     let others = match &group.layers[1..] {
         [] => String::new(),
         rest => {
@@ -49,19 +51,30 @@ fn drawing(layers: &[Layer]) -> String {
             let (from, bow) = (middle(input), SPINE - (18 * (position - input - 1).isqrt()).min(SPINE));
             edges += &format!("M{SPINE} {from}C{bow} {from} {bow} {to} {SPINE} {to}");
         }
-        nodes += &format!("<circle class=\"{}\" cx=\"{SPINE}\" cy=\"{to}\" r=\"6\"/>", word(json!(layer.placement)));
+        nodes += &format!(
+            "<circle class=\"{}\" cx=\"{SPINE}\" cy=\"{to}\" r=\"6\"/>",
+            word(json!(layer.placement))
+        );
     }
     let (width, height) = (SPINE + 16, middle(layers.len()));
     format!("<svg width=\"{width}\" height=\"{height}\"><path d=\"{edges}\"/>{nodes}</svg>")
 }
 
 fn row(layer: &Layer, longest_ms: f64) -> String {
-    let bar = |share: f64| format!("<span class=\"bar\" style=\"width:{:.0}px\"></span>", share * LONGEST_BAR);
-    let time = layer.estimate_ms.filter(|&ms| ms > 0.0).map(|ms| format!("~{ms:.4}{}", bar(ms / longest_ms)));
+    let bar =
+        |share: f64| format!("<span class=\"bar\" style=\"width:{:.0}px\"></span>", share * LONGEST_BAR);
+    let time = layer
+        .estimate_ms
+        .filter(|&ms| ms > 0.0)
+        .map(|ms| format!("~{:.2}{}", ms * 1e3, bar(ms / longest_ms)));
     // The bar spans errors from 0.01% to 100%.
     let error = layer.error.map(|error| {
         let class = if error > 0.01 { "error" } else { "note" };
-        format!("<span class=\"{class}\">{}{}</span>", percent(error), bar((1.0 + error.log10() / 4.0).clamp(0.0, 1.0)))
+        format!(
+            "<span class=\"{class}\">{}{}</span>",
+            percent(error),
+            bar((1.0 + error.log10() / 4.0).clamp(0.0, 1.0))
+        )
     });
     let (name, placement) = (escaped(&layer.name), word(json!(layer.placement)));
     format!(
@@ -76,11 +89,12 @@ fn row(layer: &Layer, longest_ms: f64) -> String {
 
 fn chip(report: &Report, is_open: bool) -> String {
     let longest_ms = report.layers.iter().filter_map(|layer| layer.estimate_ms).fold(0.0, f64::max);
-    let lines: String = details(report, usize::MAX).iter().map(|line| format!("<li>{}", escaped(line))).collect();
+    let lines: String =
+        details(report, usize::MAX).iter().map(|line| format!("<li>{}", escaped(line))).collect();
     let rows: String = report.layers.iter().map(|layer| row(layer, longest_ms)).collect();
     format!(
         "<details class=\"chip\"{}><summary>{}: {}</summary><ul>{lines}</ul><div class=\"graph\">{}\
-         <table class=\"layers\"><tr><th>Layer<th>Op<th>Shape<th>Runs on<th>Estimated ms<th>{}\n{rows}</table>\
+         <table class=\"layers\"><tr><th>Layer<th>Op<th>Shape<th>Runs on<th>Estimated µs<th>{}\n{rows}</table>\
          </div></details>\n",
         if is_open { " open" } else { "" },
         report.chip,
@@ -92,10 +106,13 @@ fn chip(report: &Report, is_open: bool) -> String {
 
 pub fn page(model: &str, reports: &[Report]) -> String {
     let (model, style) = (escaped(model), include_str!("page.css"));
-    let summary: String =
-        table(reports).iter().map(|(heading, cells)| format!("<tr><th>{heading}<td>{}", cells.join("<td>"))).collect();
+    let summary: String = table(reports)
+        .iter()
+        .map(|(heading, cells)| format!("<tr><th>{heading}<td>{}", cells.join("<td>")))
+        .collect();
     let findings: String = groups(reports).iter().map(finding).collect();
-    let chips: String = reports.iter().enumerate().map(|(position, report)| chip(report, position == 0)).collect();
+    let chips: String =
+        reports.iter().enumerate().map(|(position, report)| chip(report, position == 0)).collect();
     format!(
         "<!DOCTYPE html>\n<html lang=\"en\"><meta charset=\"utf-8\">\
          <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\

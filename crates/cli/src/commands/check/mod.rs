@@ -49,8 +49,10 @@ impl Check {
             self.chip.push(simulated.unwrap_or_else(anekit::default_chip));
         }
         let options = set(self.compute.options(terminal).as_is(self.as_is), self.function, Options::function);
-        let given: Vec<_> = self.input.iter().map(|value| inputs::read(value, Some(""))).collect::<Result<_>>()?;
-        let given: Vec<_> = given.iter().flatten().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
+        let given: Vec<_> =
+            self.input.iter().map(|value| inputs::read(value, Some(""))).collect::<Result<_>>()?;
+        let given: Vec<_> =
+            given.iter().flatten().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
         let reports = anekit::check(&self.model, &self.chip, &given, &self.shapes.apply(options))?;
         let model = self.model.display().to_string();
         if let Some(path) = &self.html {

@@ -30,7 +30,10 @@ pub fn groups(reports: &[Report]) -> Vec<Group<'_>> {
             own[position].layers.push((&finding.op, &finding.message));
         }
         for group in own {
-            match groups.iter_mut().find(|known| is_alike(known.first, group.first) && known.layers == group.layers) {
+            match groups
+                .iter_mut()
+                .find(|known| is_alike(known.first, group.first) && known.layers == group.layers)
+            {
                 Some(known) => known.chips.extend(group.chips),
                 None => groups.push(group),
             }
@@ -71,7 +74,11 @@ fn render_group(model: &str, group: &Group<'_>) -> String {
     if group.layers.len() > SHOWN {
         lines.push(format!("   | and {} more; --json lists them all", group.layers.len() - SHOWN));
     }
-    lines.push(format!("   = on: {}\n   = fix: {}\n   = evidence: {evidence}\n\n", group.chips.join(", "), harmless(fix)));
+    lines.push(format!(
+        "   = on: {}\n   = fix: {}\n   = evidence: {evidence}\n\n",
+        group.chips.join(", "),
+        harmless(fix)
+    ));
     lines.join("\n")
 }
 
@@ -82,19 +89,24 @@ pub fn table(reports: &[Report]) -> Vec<(&'static str, Vec<String>)> {
         (count > 0).then(|| count.to_string())
     }
     fn estimate(report: &Report, ms: Option<f64>) -> Option<String> {
-        let mark = if report.programs.iter().any(|program| program.extrapolated.is_some()) { " *" } else { "" };
+        let mark =
+            if report.programs.iter().any(|program| program.extrapolated.is_some()) { " *" } else { "" };
         ms.map(|ms| format!("~{ms:.2} ms{mark}"))
     }
     type Cell = fn(&Report) -> Option<String>;
     let rows: [(&str, Cell); 10] = [
         ("chip", |report| Some(report.chip.to_string())),
         ("verdict", |report| Some(word(json!(report.verdict)))),
-        ("layers on the engine", |report| layers(report, Placement::Engine).filter(|_| report.verdict != Verdict::Blocked)),
+        ("layers on the engine", |report| {
+            layers(report, Placement::Engine).filter(|_| report.verdict != Verdict::Blocked)
+        }),
         ("layers on the host", |report| layers(report, Placement::Host)),
         ("layers folded away", |report| layers(report, Placement::Folded)),
         ("layers refused", |report| layers(report, Placement::Refused)),
         // Rounded down, so that 100% means all.
-        ("arithmetic on the engine", |report| report.engine_flop_share.map(|share| format!("{:.1}%", (share * 1e3).floor() / 10.0))),
+        ("arithmetic on the engine", |report| {
+            report.engine_flop_share.map(|share| format!("{:.1}%", (share * 1e3).floor() / 10.0))
+        }),
         ("estimated time on the engine", |report| estimate(report, report.estimate_ms)),
         ("estimated with copies", |report| estimate(report, report.estimate_with_copies_ms)),
         ("output error, simulated", |report| report.output_error.map(percent)),
@@ -108,7 +120,8 @@ pub fn table(reports: &[Report]) -> Vec<(&'static str, Vec<String>)> {
 pub fn details(report: &Report, most: usize) -> Vec<String> {
     let mut lines = Vec::new();
     for (number, program) in (1..).zip(&report.programs).take(most) {
-        let outside = program.extrapolated.as_ref().map(|why| format!(" (* outside the measured range: {why})"));
+        let outside =
+            program.extrapolated.as_ref().map(|why| format!(" (* outside the measured range: {why})"));
         lines.push(format!(
             "program {number}: {} ops, estimated {:.2} ms, bound by {}{}",
             program.ops,
@@ -120,7 +133,9 @@ pub fn details(report: &Report, most: usize) -> Vec<String> {
     if report.programs.len() > most {
         lines.push(format!("and {} more programs", report.programs.len() - most));
     }
-    for (placement, heading) in [(Placement::Engine, "engine"), (Placement::Host, "host, not in the estimate")] {
+    for (placement, heading) in
+        [(Placement::Engine, "engine"), (Placement::Host, "host, not in the estimate")]
+    {
         let mut counts = BTreeMap::<&str, usize>::new();
         for layer in report.layers.iter().filter(|layer| layer.placement == placement) {
             *counts.entry(&layer.op).or_default() += 1;
