@@ -64,7 +64,11 @@ pub fn lower(module: &Module, chip: Chip, ranges: Option<&Ranges>) -> Result<Vec
 }
 
 /// [`lower`] for each of `chips`, measuring the weights once for all of them.
-pub fn lower_for_each(module: &Module, chips: &[Chip], ranges: Option<&Ranges>) -> Result<Vec<Vec<Function<Graph>>>> {
+pub fn lower_for_each(
+    module: &Module,
+    chips: &[Chip],
+    ranges: Option<&Ranges>,
+) -> Result<Vec<Vec<Function<Graph>>>> {
     let mut weights = scaling::WeightStatistics::default();
     chips.iter().map(|&chip| lower_with(module, chip, ranges, &mut weights)).collect()
 }
