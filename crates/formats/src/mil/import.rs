@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anekit_base::{Error, Result};
-use anekit_ir::{Builder, Graph, Op, Operand, Type, Value};
+use anekit_ir::{Builder, DType, Graph, Op, Operand, Type, Value};
 use smallvec::{SmallVec, smallvec};
 
 use super::ports::{fits, fix_shape, spelt};
@@ -235,8 +235,14 @@ impl<'t> Importer<'t> {
 
     fn node(&mut self, statement: &Statement<'t>) -> Result<SmallVec<[Value; 1]>> {
         let (source, name) = (self.source, statement.op);
+        let label = match self.attribute(statement, "name")? {
+            Some(value) => self.values.string(value)?,
+            None => "",
+        };
+        let variable = statement.results.first().map_or("", |result| result.name.text);
+        let label = if label.is_empty() { variable } else { label };
         let op = Op::from_name(name.text).filter(|op| !op.is_composite()).ok_or_else(|| {
-            let cause = format!("the op `{}` is not implemented", name.text);
+            let cause = format!("layer `{label}`: the op `{}` is not implemented", name.text);
             source.unsupported(name.span, cause, "express it with other ops, or export the model without it")
         })?;
         let slots = op.schema().slots;
@@ -245,7 +251,8 @@ impl<'t> Importer<'t> {
         let mut fill = |name: Name<'_>, operand: Operand| {
             let Some(position) = position(name) else {
                 let known: Vec<_> = slots.iter().map(|slot| slot.name).collect();
-                let cause = format!("the operand `{}` of `{op}` is not implemented", name.text);
+                let cause =
+                    format!("layer `{label}`: the operand `{}` of `{op}` is not implemented", name.text);
                 return Err(source.unsupported(name.span, cause, format!("use only {}", known.join(", "))));
             };
             match std::mem::replace(&mut operands[position], operand) {
@@ -264,13 +271,23 @@ impl<'t> Importer<'t> {
             }
             fill(attribute.name, Operand::Value(self.inline(&attribute.value)?))?;
         }
-        let label = match self.attribute(statement, "name")? {
-            Some(value) => self.values.string(value)?,
-            None => "",
-        };
-        let variable = statement.results.first().map_or("", |result| result.name.text);
-        self.builder.label(if label.is_empty() { variable } else { label });
+        self.builder.label(label);
+        if op == Op::Concat {
+            self.lift_scalars(&mut operands[0])?;
+        }
         self.builder.apply(op, operands).map_err(|error| source.locate(name.span, error))
+    }
+
+    /// MIL's `concat` takes a scalar for a list of one, which is how shapes are put together.
+    fn lift_scalars(&mut self, operand: &mut Operand) -> Result<()> {
+        let mut values = operand.values().to_vec();
+        for value in &mut values {
+            if self.builder.ty(*value).rank() == 0 && self.builder.ty(*value).dtype != DType::String {
+                *value = self.builder.reshaped(*value, &[1])?;
+            }
+        }
+        *operand = if values.is_empty() { Operand::Absent } else { Operand::Values(values) };
+        Ok(())
     }
 
     fn operand(&mut self, argument: &syntax::Argument<'t>) -> Result<Operand> {

@@ -1,5 +1,6 @@
 //! The tests of anekit-formats, in one binary.
 
+mod apple;
 mod blob;
 mod corpus;
 mod npy;

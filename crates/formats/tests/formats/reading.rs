@@ -92,7 +92,7 @@ fn mistakes_are_named_with_their_line() {
         |path: &str| constant(&format!("fp16(BLOBFILE(path = string({path:?}), offset = uint64(64)))"));
     let result = |call: &str| format!("tensor<fp16, [2]> y = {call};");
     for (statements, kind, cause) in [
-        (result("lstm(x = x)"), Unsupported, "the op `lstm`"),
+        (result("while_loop(x = x)"), Unsupported, "the op `while_loop`"),
         (result("rms_norm(x = x)"), Unsupported, "the op `rms_norm`"),
         (result("relu(x = x, leak = x)"), Unsupported, "the operand `leak`"),
         (constant("tensor<fp16, [?]>([1])"), Unsupported, "dimension `?`"),
