@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use anekit::{ErrorKind, Outputs, Result, Tensor};
 use anekit_compiler::{Effect, Routes, attested_forms, findings};
 use anekit_formats::mil::{self, WeightFiles};
-use anekit_ir::Op;
 use serde::Deserialize;
 
 use crate::support::*;
@@ -20,7 +19,6 @@ struct Case {
     attestation: String,
     /// Absent for programs that come without weights and values.
     rounding_spread: Option<f64>,
-    ops: Vec<String>,
 }
 
 fn cases() -> Vec<Case> {
@@ -32,12 +30,10 @@ fn cases() -> Vec<Case> {
     folders.map(read).collect::<Result<_>>().unwrap()
 }
 
-/// The cases that have values, and only ops that anekit implements.
+/// The cases that have weights and values.
 fn readable_cases() -> Vec<Case> {
-    let is_readable =
-        |case: &Case| case.rounding_spread.is_some() && case.ops.iter().all(|op| Op::from_name(op).is_some());
-    let cases: Vec<Case> = cases().into_iter().filter(is_readable).collect();
-    assert!(cases.len() >= 311);
+    let cases: Vec<Case> = cases().into_iter().filter(|case| case.rounding_spread.is_some()).collect();
+    assert!(cases.len() >= 375);
     cases
 }
 
@@ -115,7 +111,7 @@ fn check_cases(exceptions: &[&str], run: impl Fn(&Program, &Inputs<'_>) -> Resul
     }
     println!("{right} cases are right");
     assert!(failures.is_empty(), "{failures:#?}");
-    assert!(right >= 311 - exceptions.len());
+    assert!(right >= 375 - exceptions.len());
 }
 
 #[test]
@@ -135,7 +131,11 @@ fn attested_programs_are_right_as_they_are_on_the_simulator() {
         "model_qwen35_hybrid_decode",
         "dynamic_sdpa_bwd2_small",
     ];
-    check_cases(&small_sums, |program, inputs| program.run_as_is("sim:m5-pro", inputs));
+    // The rule `fp16-only` refuses its int8 activations.
+    let refused = ["int8_bench_w8a8_small"];
+    let exceptions = [&small_sums[..], &refused].concat();
+    assert!(exceptions.len() * 100 <= 3 * readable_cases().len());
+    check_cases(&exceptions, |program, inputs| program.run_as_is("sim:m5-pro", inputs));
 }
 
 #[test]

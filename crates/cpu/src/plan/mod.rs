@@ -253,7 +253,15 @@ impl<'g> Planner<'g> {
     /// A dense fp32 copy.
     fn copied(&mut self, place: Place) -> Result<Place> {
         let target = Layout::dense(place.shape());
-        self.assemble(vec![(place, target.clone())], &target.shape, false)
+        // A shuffle ends in a short axis from far apart. A copy pays for each row, so it is split off.
+        let parts = match (place.shape(), place.layout.strides.as_slice()) {
+            (&[.., long, short @ 2..=4], [.., 1, _]) if long > short => {
+                let column = |all: &Layout, at| all.clone().sliced(all.shape.len() - 1, at, 1, 1);
+                (0..short).map(|at| (place.with(column(&place.layout, at)), column(&target, at))).collect()
+            }
+            _ => vec![(place, target.clone())],
+        };
+        self.assemble(parts, &target.shape, false)
     }
 
     /// Dense values in working memory, even if they are constant.

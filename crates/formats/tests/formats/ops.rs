@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anekit_ir::{DType, Op, Presence, Slot, Tensor, Type};
+use anekit_ir::{Builder, DType, Op, Presence, Slot, Tensor, Type};
 use serde::Deserialize;
 
 use crate::{evaluate, fixture, print_and_read, read_text};
@@ -111,4 +111,17 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
         let error = read_text(&mil.replace(from, to)).unwrap_err();
         assert!(error.cause().contains(cause), "{name}: {error}");
     }
+}
+
+#[test]
+fn a_folding_builder_computes_shape_arithmetic_and_keeps_large_results_as_ops() -> anekit_base::Result<()> {
+    let mut b = Builder::new();
+    let x = b.folding(true).input("x", Type::new(DType::Fp16, &[6, 7]))?;
+    let shape = b.shape_of(x)?;
+    let two = b.scalar_like(shape, 2.0);
+    let halves = b.floor_div(shape, two)?;
+    assert!(b.constant(halves).unwrap().to_tensor().values().eq([3.0, 3.0]) && b.nodes().is_empty());
+    let large = b.fill(&[1 << 10, 1 << 10], Some(two))?;
+    assert_eq!(b.producer(large).map(|node| node.op), Some(Op::Fill));
+    Ok(())
 }
