@@ -81,6 +81,14 @@ fn one_shape_fixes_a_symbol_everywhere_and_nodes_keep_their_names() {
 }
 
 #[test]
+fn weights_are_not_copied() {
+    let graph = read_text_model(&[("ids", &[2, 3])]).unwrap();
+    let table = graph.constant(graph.call(&graph.nodes()[0]).value("x")).unwrap().stored();
+    // A copy would belong to the graph alone; a part of a mapping never does.
+    assert!(table.shape() == [7, 4] && !table.bytes().is_unique());
+}
+
+#[test]
 fn missing_and_wrong_shapes_name_the_input() {
     let refusal = |shapes: &[(&str, &[usize])], parts: &[&str]| {
         assert_says(&read_text_model(shapes).unwrap_err(), ErrorKind::InvalidInput, parts);
@@ -254,14 +262,12 @@ fn no_node_test_of_onnx_gives_a_wrong_value() {
                 }
                 None => *passed = true,
             },
-            Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::InvalidInput) => {
-                eprintln!("REFUSED {name} {:?} {}", error.kind(), error.cause());
-            }
+            Err(error) if error.kind() == ErrorKind::Unsupported => {}
             Err(error) => wrong.push(format!("{name}: {error}")),
         }
     }
     let passed = cases.values().filter(|passed| **passed).count();
     println!("of {} node tests, {passed} pass and {} are refused", cases.len(), cases.len() - passed);
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
-    assert!(passed >= 1000, "too many are refused");
+    assert!(passed >= 1240, "too many are refused");
 }

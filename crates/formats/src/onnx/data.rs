@@ -33,6 +33,8 @@ pub fn dtype(code: i64) -> Result<DType> {
         21 => "uint4".into(),
         22 => "int4".into(),
         23 => "float4".into(),
+        25 => "uint2".into(),
+        26 => "int2".into(),
         _ => format!("number {code}"),
     };
     Err(Error::unsupported(

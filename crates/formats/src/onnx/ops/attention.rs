@@ -40,24 +40,22 @@ pub fn guarded_softmax(
 }
 
 fn without_masked_rows(b: &mut Builder, shares: Value, mask: Value, axis: isize) -> Result<Value> {
-    if is_finite(b, mask) {
+    let choice = b.producer(mask).filter(|node| node.op == Op::Select).map(|node| b.call(node));
+    let choice = choice.filter(|choice| choice.shape("cond") == b.shape(mask)).and_then(|choice| {
+        let is_open = |name| choice.constant(name)?.as_scalar().map(|bias| bias != f64::NEG_INFINITY);
+        Some((choice.value("cond"), is_open("a")?, is_open("b")?))
+    });
+    // A mask that is chosen by a condition is judged by that, which keeps infinities off the engine.
+    let is_open = match choice {
+        Some((_, true, true)) => return Ok(shares),
+        Some((condition, true, false)) => condition,
+        _ => with_scalar(b, Builder::greater, mask, f64::NEG_INFINITY)?,
+    };
+    let factor = cast(b, is_open, b.ty(shares).dtype).and_then(|open| b.reduce_max(open, &[axis], true))?;
+    if b.constant(factor).is_some_and(|rows| rows.to_tensor().values().all(|open| open == 1.0)) {
         return Ok(shares);
     }
-    let top = b.reduce_max(mask, &[axis], true)?;
-    let is_open = with_scalar(b, Builder::greater, top, f64::NEG_INFINITY)?;
-    if b.constant(is_open).is_some_and(|rows| rows.to_tensor().values().all(|open| open != 0.0)) {
-        return Ok(shares);
-    }
-    let factor = cast(b, is_open, b.ty(shares).dtype)?;
     b.mul(shares, factor)
-}
-
-/// Whether a mask is a finite constant, or a choice between two.
-fn is_finite(b: &Builder, mask: Value) -> bool {
-    let known =
-        |value: Value| b.constant(value).is_some_and(|own| own.to_tensor().values().all(f64::is_finite));
-    known(mask)
-        || b.producer(mask).is_some_and(|node| node.op == Op::Select && node.inputs().skip(1).all(known))
 }
 
 /// As `[batch, heads, length, width]`. An operand with three axes has its heads counted in an attribute.

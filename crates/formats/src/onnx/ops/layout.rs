@@ -5,7 +5,7 @@ use anekit_ir::{Builder, DType, Value};
 
 use super::{Entry, extents, generate, many, one, permuted, shape_from_rank};
 use crate::onnx::malformed;
-use crate::onnx::node::{Node, resolve_axis, sizes};
+use crate::onnx::node::{Node, refuse, resolve_axis, sizes};
 
 pub const OPS: &[Entry] = &[
     one("Concat", concat),
@@ -172,12 +172,8 @@ fn pad(b: &mut Builder, node: &Node<'_>) -> Result<Value> {
         // Negative amounts crop.
         let cut = sizes("pads", &pair.map(|amount| amount.min(0).saturating_neg()))?;
         let rest = b.shape(x)[axis].checked_sub(cut[0] + cut[1]).filter(|&rest| rest > 0);
-        x = b.narrowed(
-            x,
-            axis,
-            cut[0],
-            rest.ok_or_else(|| malformed(format!("{pair:?} crops all of axis {axis}")))?,
-        )?;
+        let rest = rest.ok_or_else(|| refuse(format_args!("cropping all of axis {axis}")))?;
+        x = b.narrowed(x, axis, cut[0], rest)?;
         pads[axis].copy_from_slice(&sizes("pads", &pair.map(|amount| amount.max(0)))?);
     }
     padded(b, x, &pads, mode, fill)

@@ -15,7 +15,7 @@ pub const OPS: &[Entry] = &[
 
 fn gemm(b: &mut Builder, node: &Node<'_>) -> Result<Value> {
     let (x, y) = (node.input(0)?, node.input(1)?);
-    extents::<2>(b, x).and(extents::<2>(b, y))?;
+    extents::<2>(b, y)?;
     let product = b.matmul(x, y, node.flag("transA", false)?, node.flag("transB", false)?)?;
     let (product, beta) = (scaled(b, product, node.float("alpha", 1.0)?.into())?, node.float("beta", 1.0)?);
     let bias =
