@@ -104,10 +104,11 @@ rules! {
     FP16_ONLY "fp16-only" ALL, Refused, "compute in fp16, and cast at the ports", "ane-guide, chapter 4", |call, node, _| {
         let computed = tensors(node).filter(|&value| call.graph.constant(value).is_none());
         let dtype = computed.map(|value| call.graph.ty(value).dtype).find(|dtype| !matches!(dtype, DType::Fp16 | DType::Bool))?;
-        (call.op != Op::Cast).then(|| format!("it computes in {dtype}"))
+        let converts = matches!(call.op, Op::Cast | Op::Quantize | Op::Dequantize) || call.op.is_constexpr();
+        (!converts).then(|| format!("it computes in {dtype}"))
     };
     OP_ABSENT "op-absent" ALL, Refused, "express it with other ops", "ANEForge, full_mil_vocabulary_sweep.json", |call, _, _| {
-        ABSENT.contains(&call.op.name()).then(|| "Apple's compiler does not take this op from MIL".into())
+        ABSENT.contains(&call.op.name()).then(|| format!("Apple's compiler does not take {} from MIL", call.op))
     };
     CONV_KERNEL_SIZE "conv-kernel-size" ALL, Refused, "use space_to_depth and a smaller kernel", "ane-guide, chapter 17", |call, _, chip| {
         let (height, width) = match chip.generation() { 1 => (29, 13), 5 => (32, 15), _ => (32, 16) };

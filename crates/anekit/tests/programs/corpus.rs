@@ -131,11 +131,8 @@ fn attested_programs_are_right_as_they_are_on_the_simulator() {
         "model_qwen35_hybrid_decode",
         "dynamic_sdpa_bwd2_small",
     ];
-    // The rule `fp16-only` refuses its int8 activations.
-    let refused = ["int8_bench_w8a8_small"];
-    let exceptions = [&small_sums[..], &refused].concat();
-    assert!(exceptions.len() * 100 <= 3 * readable_cases().len());
-    check_cases(&exceptions, |program, inputs| program.run_as_is("sim:m5-pro", inputs));
+    assert!(small_sums.len() * 100 <= 3 * readable_cases().len());
+    check_cases(&small_sums, |program, inputs| program.run_as_is("sim:m5-pro", inputs));
 }
 
 #[test]

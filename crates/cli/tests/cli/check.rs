@@ -154,3 +154,39 @@ fn names_stay_text_in_the_page() {
     );
     assert!(["<img", "<script", "://"].iter().all(|markup| !page.contains(markup)));
 }
+
+#[test]
+fn a_flexible_shape_is_fixed_by_the_flag_or_by_the_input() {
+    let sandbox = program([1, 20000], "", &[1.0]);
+    let ty = "tensor<fp16, [1, ?]>";
+    let body = format!("func main<ios18>({ty} x) {{ {ty} y = relu(x = x); }} -> (y);");
+    sandbox.write("model.mil", format!("program(1.3) {{ {body} }}"));
+    sandbox.fails("check model.mil", 2, &["`x`", "--shape"]);
+    assert_eq!(reports(&sandbox, "model.mil --chip m1 --as-is --shape x=1x64", 0)[0]["verdict"], "runs");
+    for flag in ["--shape x=1x20000", "--input x.npy"] {
+        let report = &reports(&sandbox, &format!("model.mil --chip m1 --as-is {flag}"), 1)[0];
+        expect(report, "blocked", ["extent-max", "y", "error", "20000"]);
+    }
+}
+
+#[test]
+fn a_state_is_named_and_starts_as_zeros() {
+    let sandbox = program([1, 8], "", &[1.0]);
+    sandbox.write(
+        "model.mil",
+        "program(1.3) { func main<ios18>(tensor<fp16, [1, 8]> x, state<tensor<fp16, [1, 8]>> total) {
+            tensor<fp16, [1, 8]> before = read_state(input = total);
+            tensor<fp16, [1, 8]> after = add(x = before, y = x);
+            tensor<fp16, [1, 8]> y = relu(x = after);
+            write_state(data = after, input = total);
+        } -> (y); }",
+    );
+    expect(
+        &reports(&sandbox, "model.mil --as-is", 1)[0],
+        "blocked",
+        ["state-ops", "total", "error", "state"],
+    );
+    let report = &reports(&sandbox, "model.mil --input x.npy", 0)[0];
+    expect(report, "runs-rewritten", ["state-ops", "total", "note", "state"]);
+    assert_eq!(report["output_error"], 0.0);
+}

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anekit_compiler::{Chip, Effect, Remark, Rule, form_of, review};
 use anekit_formats::state;
-use anekit_ir::{Graph, Node};
+use anekit_ir::{Graph, Node, Op};
 
 use super::layers::is_glue;
 use super::{Finding, Placement, Report, Severity, Verdict};
@@ -89,7 +89,7 @@ pub fn compiled(report: &mut Report, source: &Graph, steps: &[(Placement, &Graph
     for step in steps_on(Placement::Host) {
         report.verdict = Verdict::NeedsHost;
         // A step may hold only parts of layers, or only casts. It is named all the same.
-        let rank = |node: &Node| (!is_glue(node.op), on_host.contains(&*node.label));
+        let rank = |node: &Node| (!is_glue(node.op), node.op == Op::Identity, on_host.contains(&*node.label));
         let highest = step.nodes().iter().map(rank).max();
         let nodes = step.nodes().iter().filter(|node| Some(rank(node)) == highest);
         let unexplained = nodes.filter(|node| explained.insert(node.label.to_string()));
