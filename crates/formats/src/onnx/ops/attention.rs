@@ -129,7 +129,7 @@ fn repeated(b: &mut Builder, x: Value, heads: usize) -> Result<Value> {
     if own == heads || own == 1 {
         return Ok(x);
     }
-    if heads % own != 0 {
+    if !heads.is_multiple_of(own) {
         return Err(malformed(format!("{heads} query heads cannot share {own} key heads")));
     }
     let tiled = b.tile(x, &[1, 1, heads / own, 1])?;
