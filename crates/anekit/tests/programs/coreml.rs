@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anekit::{DType, ErrorKind, Model, Outputs, Sample, Tensor};
+use anekit::{Cache, Chip, DType, ErrorKind, Model, Options, Outputs, Sample, Tensor};
 use anekit_formats::{ReadOptions, read_signature};
 
 use crate::support::*;
@@ -24,6 +24,12 @@ fn arrays(package: &Path, kind: &str) -> Named {
 }
 
 impl Program {
+    /// What is printed as is stays apart from what the compiler emits, whose forms are checked.
+    fn options_for(&self, device: &str, as_is: bool) -> Options {
+        let apart = Cache::at(Path::new(env!("CARGO_TARGET_TMPDIR")).join("as-is"));
+        if as_is { self.options(device).as_is(true).cache(apart) } else { self.options(device) }
+    }
+
     fn load(&self, device: &str) -> Model {
         Model::load(&self.path, &self.options(device))
             .unwrap_or_else(|error| panic!("{:?}: {error}", self.path))
@@ -59,7 +65,7 @@ fn each_feature_runs_on_each_device_and_as_an_exported_package() {
         let (program, path) = (Program::at(&package(name)), package(name));
         let (inputs, expected) = (arrays(&path, "inputs"), arrays(&path, "outputs"));
         for (device, as_is) in [("cpu", false), ("sim", false), ("sim:m5", true)] {
-            let outputs = Model::load(&path, &program.options(device).as_is(as_is))
+            let outputs = Model::load(&path, &program.options_for(device, as_is))
                 .and_then(|mut model| model.run(&inputs));
             let what = format!("{name} on {device}");
             if as_is && name == "image" {
@@ -91,7 +97,7 @@ fn state_lasts_until_it_is_reset() {
     let [folder, exported] = ["out", "out.mlpackage"].map(|name| program.write(name, &inputs).unwrap());
     for path in [&path, &folder, &exported] {
         for (device, as_is) in [("cpu", false), ("sim", false), ("sim", true)] {
-            let mut model = Model::load(path, &program.options(device).as_is(as_is)).unwrap();
+            let mut model = Model::load(path, &program.options_for(device, as_is)).unwrap();
             assert_eq!((model.inputs().len(), model.outputs().len()), (1, 1));
             for runs in [3, 2] {
                 for run in 1..=runs {
@@ -160,6 +166,23 @@ fn an_export_undoes_its_scaling_and_joins_host_steps() {
             .cause()
             .contains("not a package that anekit wrote")
     );
+}
+
+#[test]
+fn ops_that_an_export_respells_keep_their_values() {
+    let program = Program::from_parts(
+        "tensor<fp32, [2, 3]> x, tensor<int32, [1]> row",
+        "tensor<fp32, [2, 2]> back = slice_by_index(x = x, begin = tensor<int32, [2]>([0, 9]),
+             end = tensor<int32, [2]>([9, -9]), stride = tensor<int32, [2]>([1, -2]));
+         tensor<bool, [2, 2]> large = greater(x = back, y = fp32(4));
+         tensor<bool, [1, 2]> chosen = gather(x = large, indices = row);
+         tensor<fp32, [2, 2]> y = select(cond = chosen, a = back, b = fp32(-1));",
+        "y",
+    );
+    let x = tensor(DType::Fp32, &[2, 3], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    let inputs = vec![("x".to_owned(), x), ("row".to_owned(), tensor(DType::Int32, &[1], &[1.0]))];
+    let exported = Program::at(&program.write("out.mlpackage", &inputs).unwrap());
+    assert_eq!(first(&exported.load("cpu").run(&inputs).unwrap()), [3.0, -1.0, 6.0, -1.0]);
 }
 
 #[test]
@@ -276,6 +299,18 @@ fn the_corpus_models_run_match_their_twins_and_export() {
         exports.push(program.write("out.mlpackage", &arrays(&program.path, "inputs")).unwrap());
         programs.push(program);
     }
+    // Each op is exported too, unless Core ML has no type for it.
+    let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("../formats/tests/fixtures/ops.json");
+    for case in anekit_base::files::read_json::<Vec<serde_json::Value>>(&cases).unwrap() {
+        let program = Program::from_text(case["mil"].as_str().unwrap());
+        let out = program.scratch.path().join("out.mlpackage");
+        match anekit::compile(&program.path, &out, Chip::default(), &[], &program.options("sim")) {
+            Ok(_) => exports.push(out),
+            Err(error) => assert!(error.cause().contains("Core ML"), "{}: {error}", case["name"]),
+        }
+        programs.push(program);
+    }
+    assert!(exports.len() >= 230);
     script(&[Path::new("load")].into_iter().chain(exports.iter().map(PathBuf::as_path)).collect::<Vec<_>>());
 }
 
