@@ -52,10 +52,10 @@ fn assert_outputs(what: &str, found: &Outputs, expected: &Named, factor: f64) {
     }
 }
 
-fn script(arguments: &[&Path]) {
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tools/fixtures/coreml.py");
+fn script(name: &str, arguments: &[PathBuf]) {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tools/fixtures").join(name);
     let mut command = Command::new(path_from_environment("ANEKIT_PYTHON"));
-    let output = command.arg("-B").arg(script).args(arguments).output().unwrap();
+    let output = command.arg(script).args(arguments).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
@@ -311,17 +311,17 @@ fn the_corpus_models_run_match_their_twins_and_export() {
         programs.push(program);
     }
     assert!(exports.len() >= 230);
-    script(&[Path::new("load")].into_iter().chain(exports.iter().map(PathBuf::as_path)).collect::<Vec<_>>());
+    script("coreml_load.py", &exports);
 }
 
 #[test]
 #[ignore = "needs ANEKIT_PYTHON"]
 fn seven_architectures_match_pytorch_and_export() {
     let folder = tempfile::tempdir().unwrap();
-    script(&[Path::new("architectures"), folder.path()]);
+    script("coreml.py", &["architectures".into(), folder.path().into()]);
     let programs = ["resnet", "mobilenet", "vit", "bert", "whisper", "unet", "lstm"]
         .map(|name| Program::at(&folder.path().join(format!("{name}.mlpackage"))));
-    let mut exports = vec![PathBuf::from("load")];
+    let mut exports = Vec::new();
     for program in &programs {
         let (inputs, expected) = (arrays(&program.path, "inputs"), arrays(&program.path, "outputs"));
         assert!(agreement(program, "cpu", &inputs, &expected) >= 0.9999);
@@ -330,5 +330,5 @@ fn seven_architectures_match_pytorch_and_export() {
         assert!(agreement(&Program::at(&exported), "cpu", &inputs, &expected) >= 0.9999);
         exports.push(exported);
     }
-    script(&exports.iter().map(PathBuf::as_path).collect::<Vec<_>>());
+    script("coreml_load.py", &exports);
 }

@@ -5,6 +5,7 @@ mod cache;
 mod check;
 mod checkpoints;
 mod commands;
+mod coreml;
 mod doctor;
 mod downloads;
 mod generation;
