@@ -10,7 +10,10 @@ use crate::sandbox::{DEVICES, Reference, Sandbox, assert_close, stderr, words};
 #[test]
 fn generate_reports_its_answer_and_its_costs() {
     let sandbox = Sandbox::with("counting");
-    for (device, name) in [("cpu", "cpu"), ("sim", "sim:m4"), ("SIM:M1-Pro", "sim:m1-pro")] {
+    let auto = (!cfg!(any(target_os = "macos", feature = "stand-in"))).then_some(("auto", "sim:m4"));
+    for (device, name) in
+        [("cpu", "cpu"), ("sim", "sim:m4"), ("SIM:M1-Pro", "sim:m1-pro")].into_iter().chain(auto)
+    {
         let answer = sandbox.succeeds(&format!("generate model --prompt w9 --device {device} --threads 1"));
         let expected = json!({
             "text": " w4 w5 w6", "prompt_tokens": [1, 9, 3], "tokens": [4, 5, 6], "finish": "stop", "device": name,

@@ -191,10 +191,17 @@ impl Sandbox {
         command
     }
 
-    /// `line` is split at spaces.
+    /// `line` is split at spaces. It runs on `sim` unless it names a device, since `auto` differs on a Mac.
     pub fn command(&self, line: &str) -> Command {
         let mut command = self.program(ANEKIT);
-        command.args(line.split(' '));
+        let (name, rest) = line.split_once(' ').unwrap_or((line, ""));
+        let device = match name {
+            _ if line.contains("--device") => None,
+            "generate" | "score" | "run" => Some("--device=sim"),
+            "compile" => Some("--device=sim:m4"),
+            _ => None,
+        };
+        command.arg(name).args(device).args(rest.split(' ').filter(|_| name != line));
         command
     }
 

@@ -1,24 +1,19 @@
 //! Many programs and many runs.
 
-use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anekit::{Model, Request};
 use anekit_apple::{Route, stand_in};
 
 use super::{Rig, input};
-use crate::support::{Program, entries, fp16, values};
+use crate::support::{Program, entries, fp16, path_from_environment, values};
 
-/// What the stand-in holds, and the names in the temporary folder.
-fn holdings() -> ([i64; 4], BTreeSet<std::path::PathBuf>) {
-    let ours =
-        entries(&std::env::temp_dir()).into_iter().filter(|path| !path.to_string_lossy().contains("/.tmp"));
-    let below = ours.flat_map(|path| {
-        [path.clone()]
-            .into_iter()
-            .chain(path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()))
-    });
-    (["objects", "surfaces", "programs", "e5rt_handles"].map(stand_in::count), below.collect())
+/// What the stand-in holds, and what is in its temporary folder, which GNUstep puts below `TEMP`.
+fn holdings() -> ([i64; 4], Vec<PathBuf>) {
+    let folders = entries(&path_from_environment("TEMP"));
+    let counts = ["objects", "surfaces", "programs", "e5rt_handles"].map(stand_in::count);
+    (counts, folders.iter().flat_map(|folder| entries(folder)).collect())
 }
 
 /// `y = x + step`

@@ -1,6 +1,6 @@
 //! Known answers that a route must give before it is used. The worst faults give wrong numbers and no
 //! error, so the test has what exposes them: ports of different shapes, rows that need padding,
-//! asymmetric weights, and the same program text twice with other weights.
+//! asymmetric weights, a change of buffers, and the same program text twice with other weights.
 
 use std::io::Read;
 use std::process::{Command, Stdio};
@@ -143,12 +143,14 @@ fn try_program(context: &Arc<Context>, route: Route, round: usize) -> Result<()>
             .map(|&layout| Buffer::new(&device, layout, Arc::default()))
             .collect::<Result<Vec<_>>>()
     };
-    let (inputs, outputs) = (buffers(0)?, buffers(1)?);
+    let sets = [(buffers(0)?, buffers(1)?), (buffers(0)?, buffers(1)?)];
     let resident = Resident::load(context.engine, route, files.into(), layouts, &context.settings.reporter)
         .map_err(failed)?;
-    let attachment = resident.attach(&Arc::default(), &inputs, &outputs)?;
+    let seats = [Arc::default(), Arc::default()];
 
-    for seed in [2, 3] {
+    for (seed, set) in [(2, 0), (3, 0), (4, 1), (5, 0)] {
+        let (inputs, outputs) = &sets[set];
+        let attachment = resident.attach(&seats[set], inputs, outputs)?;
         let (bias, rows) = (pattern(COLUMNS, seed), pattern(ROWS * DEPTH, seed + 2));
         inputs
             .iter()
@@ -172,7 +174,8 @@ fn try_program(context: &Arc<Context>, route: Route, round: usize) -> Result<()>
             let symptom = match (round, seed) {
                 (0, 2) => "it gives wrong numbers, as if ports were swapped or rows laid out otherwise",
                 (_, 2) => "it gives wrong numbers for new weights, as if it kept the old ones",
-                _ => "it gives wrong numbers for new inputs, as if it kept the old ones",
+                (_, 3) => "it gives wrong numbers for new inputs, as if it kept the old ones",
+                _ => "it gives wrong numbers for other buffers, as if it kept the old ones",
             };
             return Err(super::unusable(symptom.into()));
         }
