@@ -185,7 +185,7 @@ impl Sandbox {
         let mut command = Command::new(program);
         command.current_dir(self.0.path()).env_clear().env("HF_HUB_OFFLINE", "1");
         command.env("ANEKIT_CACHE", self.path("cache")).env("HF_HOME", self.path("hub"));
-        for name in ["ANEKIT_STAND_IN", "LD_LIBRARY_PATH"] {
+        for name in ["ANEKIT_STAND_IN", "LD_LIBRARY_PATH", "TEMP"] {
             command.envs(std::env::var_os(name).map(|value| (name, value)));
         }
         command
