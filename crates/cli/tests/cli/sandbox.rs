@@ -185,16 +185,23 @@ impl Sandbox {
         let mut command = Command::new(program);
         command.current_dir(self.0.path()).env_clear().env("HF_HUB_OFFLINE", "1");
         command.env("ANEKIT_CACHE", self.path("cache")).env("HF_HOME", self.path("hub"));
-        for name in ["ANEKIT_STAND_IN", "LD_LIBRARY_PATH"] {
+        for name in ["ANEKIT_STAND_IN", "LD_LIBRARY_PATH", "TEMP"] {
             command.envs(std::env::var_os(name).map(|value| (name, value)));
         }
         command
     }
 
-    /// `line` is split at spaces.
+    /// `line` is split at spaces. It runs on `sim` unless it names a device, since `auto` differs on a Mac.
     pub fn command(&self, line: &str) -> Command {
         let mut command = self.program(ANEKIT);
-        command.args(line.split(' '));
+        let (name, rest) = line.split_once(' ').unwrap_or((line, ""));
+        let device = match name {
+            _ if line.contains("--device") => None,
+            "generate" | "score" | "run" => Some("--device=sim"),
+            "compile" => Some("--device=sim:m4"),
+            _ => None,
+        };
+        command.arg(name).args(device).args(rest.split(' ').filter(|_| name != line));
         command
     }
 
