@@ -92,7 +92,7 @@ pub fn signature_of(path: &Path, options: &ReadOptions) -> Result<Signature> {
     Ok(Signature { inputs: inputs.map(|spec| spec.name).collect(), ..Signature::default() })
 }
 
-/// A graph as one engine program, unchanged but for ports whose names MIL cannot spell.
+/// A graph as one engine program, unchanged but for ports that MIL cannot spell.
 pub(crate) fn unlowered(graph: &Graph) -> Result<Function<Graph>> {
     let (mut rewriter, mut names) = (Rewriter::bare(graph), Names::default());
     let (mut inputs, mut outputs) =
@@ -104,7 +104,13 @@ pub(crate) fn unlowered(graph: &Graph) -> Result<Function<Graph>> {
     }
     graph.nodes().iter().try_for_each(|node| rewriter.copy(node))?;
     for (port, spec) in graph.outputs().iter().zip(&outputs) {
-        let value = rewriter.get(port.value);
+        let (mut value, builder) = (rewriter.get(port.value), &mut rewriter.new);
+        // States often share a value with another port. The printer's `identity` would be refused.
+        let is_shared = builder.inputs().iter().chain(builder.outputs()).any(|other| other.value == value);
+        if is_shared && spec.dtype.is_float() {
+            let one = builder.scalar_like(value, 1.0);
+            value = builder.label(spec.port.as_str()).mul(value, one)?;
+        }
         rewriter.new.output(&spec.port, value)?;
     }
     let steps = vec![Step { runs_on: Placement::Engine, program: rewriter.new.finish(), peak: None }];

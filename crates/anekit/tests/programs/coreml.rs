@@ -122,6 +122,34 @@ fn state_survives_scaling_again_and_a_failed_run() {
 }
 
 #[test]
+fn states_in_text_outlast_a_change_of_shape() {
+    let program = Program::from_parts(
+        "tensor<fp16, [1, ?]> x, state<tensor<fp16, [1, 4]>> recent, state<tensor<fp16, [1]>> unwritten",
+        "tensor<fp16, [1, 4]> before = read_state(input = recent);
+         tensor<fp16, [1, ?]> all = concat(values = (x, before), axis = int32(1));
+         tensor<fp16, [1, 4]> kept = slice_by_size(x = all, begin = tensor<int32, [2]>([0, 0]),
+             size = tensor<int32, [2]>([1, 4]));
+         write_state(data = kept, input = recent);
+         tensor<fp16, [1, 4]> after = read_state(input = recent);
+         tensor<fp16, [1]> zero = read_state(input = unwritten);
+         tensor<fp16, [1, 4]> y = add(x = after, y = zero);",
+        "before, y",
+    );
+    let text = fs::read_to_string(&program.path).unwrap();
+    let default = r#"unwritten) [FlexibleShapeInformation = tuple<tuple<string, dict<string, tensor<int32, [?]>>>>(
+        (("DefaultShapes", {{"x", [1, 3]}})))] {"#;
+    fs::write(&program.path, text.replace("unwritten) {", default)).unwrap();
+    for (device, as_is) in [("cpu", false), ("sim", false), ("sim", true)] {
+        let mut model = Model::load(&program.path, &program.options_for(device, as_is)).unwrap();
+        assert_eq!(model.inputs()[0].shape, [1, 3]);
+        model.run(&[("x", fp16(&[1, 2], &[2.0, 1.0]))]).unwrap();
+        let outputs = model.run(&[("x", fp16(&[1, 1], &[3.0]))]).unwrap();
+        assert_eq!(values(outputs.get("before").unwrap()), [2.0, 1.0, 0.0, 0.0], "{device}");
+        assert_eq!(values(outputs.get("y").unwrap()), [3.0, 2.0, 1.0, 0.0], "{device}");
+    }
+}
+
+#[test]
 fn a_flexible_shape_comes_from_the_option_the_input_or_the_default() {
     let program = Program::at(&package("flexible"));
     let mut model = program.load("sim");
@@ -285,6 +313,13 @@ fn the_corpus_models_run_match_their_twins_and_export() {
         programs.push(program);
     }
     assert_eq!((twins, exports.len()), (4, 10));
+
+    // The only compiled model with an image input lends its description to a program.
+    let pictured = Program::from_parts("tensor<fp32, [1, 3, ?, ?]> image", "", "image");
+    let folder = pictured.scratch.path();
+    fs::copy(models.join("legacy_face_detection.mlmodelc/coremldata.bin"), folder.join("coremldata.bin"))
+        .unwrap();
+    assert_eq!(read_signature(folder, &ReadOptions::default()).unwrap().images[0].0, "image");
 
     let several = Program::at(&models.join("multifunction.mlpackage"));
     for (options, expected) in
