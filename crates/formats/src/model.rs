@@ -5,10 +5,10 @@ use std::path::Path;
 use anekit_base::{Error, Result};
 use anekit_ir::Graph;
 
-use crate::{Signature, onnx};
 use crate::coreml::{self, Chosen, Container};
 use crate::mil::syntax::Variable;
 use crate::mil::{self, ValueReader, WeightFiles};
+use crate::{Signature, onnx};
 
 /// Which graph of a model is wanted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
