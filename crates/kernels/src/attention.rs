@@ -102,6 +102,7 @@ fn attend(
         left,
         right,
         gather: None,
+        in_panels: false,
         arithmetic: Arithmetic::Float,
         accumulate,
         left_key: None,

@@ -22,7 +22,7 @@ mod walk;
 pub use attention::{AttentionPart, attention};
 pub use elementwise::{Binary, Unary, binary, copy, unary};
 pub use layout::{Elements, Format, Layout, View};
-pub use matmul::matmul;
+pub use matmul::{PANEL_WIDTH, matmul};
 pub use memory::Floats;
 pub use patches::{Epilogue, Fold, Patches, convolve, fold_patches};
 pub use pool::Pool;

@@ -44,6 +44,12 @@ impl Deref for Floats {
     }
 }
 
+impl AsRef<[u8]> for Floats {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
 impl DerefMut for Floats {
     #[inline]
     fn deref_mut(&mut self) -> &mut [f32] {

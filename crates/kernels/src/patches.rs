@@ -1,7 +1,7 @@
 //! Sliding windows over an image whose channels are contiguous: convolution and pooling. No matrix of
 //! patches is ever built.
 
-use crate::matmul::{self, Matrix, Product, piece};
+use crate::matmul::{self, Matrix, PANEL_WIDTH, Product, piece};
 use crate::memory::Shared;
 use crate::simd::{Lanes, Run, Vector, with_lanes};
 use crate::{Arithmetic, Elements, Pool, View};
@@ -67,7 +67,8 @@ pub struct Epilogue<'a> {
     pub clamp: Option<[f32; 2]>,
 }
 
-/// Multiplies each patch of an fp32 image by `filters`, which has a column for each.
+/// Multiplies each patch of an fp32 image by `filters`, which has a column for each. Filters with a third
+/// axis are in panels: `[columns / PANEL_WIDTH, rows, PANEL_WIDTH]`, dense and in fp32.
 pub fn convolve(
     pool: &mut Pool,
     arithmetic: Arithmetic,
@@ -76,8 +77,8 @@ pub fn convolve(
     epilogue: Epilogue<'_>,
     out: &mut [f32],
 ) {
-    let right = Matrix::of(filters, 0);
-    let (m, k, n) = (patches.positions.len(), right.rows, right.columns);
+    let (first, in_panels) = (Matrix::of(filters, 0), filters.layout.shape.len() == 3);
+    let (m, k, n) = (patches.positions.len(), first.rows, filters.layout.count() / first.rows);
     assert!(k == patches.runs.len() * patches.run_len && out.len() == m * n);
     let (height, simd, out) = (matmul::task_height(m), pool.simd, Shared::new(out));
     let width = matmul::task_width(m.div_ceil(height), m, k, n, pool.threads());
@@ -93,7 +94,11 @@ pub fn convolve(
                 column_stride: 0,
             },
             gather: Some(Gather { patches, first: rows.start }),
-            right: right.with_columns(columns.clone()),
+            right: match in_panels {
+                true => Matrix { columns: columns.len(), ..Matrix::of(filters, columns.start / PANEL_WIDTH) },
+                false => first.with_columns(columns.clone()),
+            },
+            in_panels,
             arithmetic,
             accumulate: false,
             left_key: Some(rows.start),
@@ -118,15 +123,21 @@ fn finish_row<L: Lanes>(
     clamp: Option<[f32; 2]>,
     row: &mut [f32],
 ) {
-    for (index, out) in row.chunks_mut(L::N).enumerate() {
-        let mut x = Run::from(&*out).load(l, 0, 0.0);
-        for term in terms.into_iter().flatten() {
-            x = (x + Run::from(term).load(l, index * L::N, 0.0)).finish(arithmetic);
+    let whole = row.len() / L::N * L::N;
+    for term in terms.into_iter().flatten() {
+        for (out, term) in row.chunks_exact_mut(L::N).zip(term.chunks_exact(L::N)) {
+            (Vector::load(l, out) + Vector::load(l, term)).finish(arithmetic).store(out);
         }
-        if let Some([low, high]) = clamp {
-            x = x.max_or_nan(x.all(low)).min_or_nan(x.all(high));
+        for (out, term) in row[whole..].iter_mut().zip(&term[whole..]) {
+            *out = Vector::splat(l, *out + term).finish(arithmetic).to_array()[0];
         }
-        x.store(out);
+    }
+    if let Some([low, high]) = clamp {
+        // Written so that NaN stays.
+        for out in row {
+            let raised = if *out < low { low } else { *out };
+            *out = if raised > high { high } else { raised };
+        }
     }
 }
 

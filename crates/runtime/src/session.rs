@@ -27,7 +27,11 @@ pub struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(devices: Devices, functions: Vec<Function<Source>>, compiled_for: Option<Chip>) -> Self {
+    pub(crate) fn new(
+        devices: Devices,
+        functions: Vec<Function<Source>>,
+        compiled_for: Option<Chip>,
+    ) -> Self {
         Self {
             devices,
             functions: functions.into(),

@@ -227,7 +227,7 @@ impl<'g> Planner<'g> {
         out.try_grow(len).map_err(|_| no_room(len))?;
         let views: Vec<View<'_>> = reads.iter().map(|place| view(place, &[], &self.constants, &[])).collect();
         kernel(&mut self.pool, &views, &mut out[..len])?;
-        Ok(self.add_constant((Format::F32, Bytes::copy_from_slice(bytemuck::cast_slice(&out[..len]))), shape))
+        Ok(self.add_constant((Format::F32, Bytes::from_owner(out)), shape))
     }
 
     /// [`Planner::emit`] for a kernel that cannot fail.

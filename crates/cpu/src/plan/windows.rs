@@ -4,10 +4,13 @@
 use anekit_base::Result;
 use anekit_ir::ops::Convolution;
 use anekit_ir::{Call, DType, Shape, Type};
-use anekit_kernels::{self as kernels, Arithmetic, Binary, Epilogue, Fold, Format, Layout, Patches, View};
+use anekit_kernels::{
+    self as kernels, Arithmetic, Binary, Epilogue, Fold, Format, Layout, PANEL_WIDTH, Patches, View,
+};
 
 use super::Planner;
 use super::fusion::Tail;
+use crate::Mode;
 use crate::step::{Home, Place};
 
 /// How a window slides over the spatial axes.
@@ -78,7 +81,15 @@ impl Planner<'_> {
             ((1..).zip(pads).fold(Layout::dense(&shape), inside), self.mode.arithmetic());
         let pad = move |pool: &mut kernels::Pool, views: &[View<'_>], out: &mut [f32]| {
             out.fill(fill);
-            kernels::copy(pool, arithmetic, views[0], &target, out);
+            let (last, from) = (target.shape.len() - 1, views[0]);
+            // A few channels that lie apart are quicker to copy one by one.
+            let step =
+                if target.shape[last] < 8 && from.layout.strides[last] > 1 { 1 } else { target.shape[last] };
+            for first in (0..target.shape[last]).step_by(step) {
+                let [from_part, to_part] =
+                    [from.layout, &target].map(|layout| layout.clone().sliced(last, first, 1, step));
+                kernels::copy(pool, arithmetic, View::new(from.elements, &from_part), &to_part, out);
+            }
             Ok(())
         };
         Ok(self.push(vec![x], &shape, Box::new(pad)))
@@ -149,12 +160,23 @@ impl Planner<'_> {
         let order: Shape = (2..rank).chain([1, 0]).collect();
         let (columns, moved) = (weights.shape()[0], weights.with(weights.layout.permuted(&order)));
         let shape = [moved.layout.count() / columns, columns];
+        let is_fp32_constant =
+            matches!(weights.home, Home::Constant(index) if self.constants[index].0 == Format::F32);
+        if is_fp32_constant
+            && self.mode == Mode::Float
+            && columns.is_multiple_of(PANEL_WIDTH)
+            && call.int("groups") == 1
+        {
+            // Stored as the kernel reads them, they need no packing when it runs.
+            let mut panels = moved.layout.clone().sliced(rank - 1, 0, 1, PANEL_WIDTH);
+            panels.shape.insert(0, columns / PANEL_WIDTH);
+            panels.strides.insert(0, PANEL_WIDTH * moved.layout.strides[rank - 1]);
+            let shape = [columns / PANEL_WIDTH, shape[0], PANEL_WIDTH];
+            return Ok(self.copied(weights.with(panels))?.with(Layout::dense(&shape)));
+        }
         // fp32 constants are worth rearranging once; 16-bit ones would double in size.
-        match (weights.home, moved.layout.reshaped(&shape)) {
-            (Home::Constant(index), Some(layout)) if self.constants[index].0 != Format::F32 => {
-                Ok(weights.with(layout))
-            }
-            (Home::Slot(_) | Home::Input(..), Some(layout)) => Ok(weights.with(layout)),
+        match (moved.layout.reshaped(&shape), is_fp32_constant) {
+            (Some(layout), false) => Ok(weights.with(layout)),
             _ => Ok(self.copied(moved)?.with(Layout::dense(&shape))),
         }
     }

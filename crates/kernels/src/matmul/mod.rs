@@ -17,7 +17,7 @@ use crate::{Arithmetic, Elements, Pool, View, mac};
 /// Rows of the left matrix that are packed at once.
 const BLOCK_ROWS: usize = 128;
 /// Tasks divide columns in multiples of this, the widest panel.
-const COLUMN_UNIT: usize = 32;
+pub const PANEL_WIDTH: usize = 32;
 /// Up to this many rows, packing the right matrix costs more than it saves.
 const FEW_ROWS: usize = 4;
 /// Multiply-adds below which a second thread does not pay.
@@ -90,6 +90,9 @@ pub(crate) struct Product<'a> {
     /// If given, it says where the left matrix's elements lie, in place of its strides.
     pub gather: Option<Gather<'a>>,
     pub right: Matrix<'a>,
+    /// Whether each [`PANEL_WIDTH`] columns of `right` are a dense fp32 matrix of their own, one after
+    /// another. For [`Arithmetic::Float`] only.
+    pub in_panels: bool,
     pub arithmetic: Arithmetic,
     /// Adds to the output instead of replacing it; for [`Arithmetic::Float`] only.
     pub accumulate: bool,
@@ -116,7 +119,7 @@ impl Product<'_> {
     }
 
     fn uses_dots(self) -> bool {
-        self.left.rows <= FEW_ROWS && self.right.row_stride == 1 && !self.accumulate
+        self.left.rows <= FEW_ROWS && self.right.row_stride == 1 && !self.accumulate && !self.in_panels
     }
 
     /// One element by the scalar definition, for sums that may overflow.
@@ -150,6 +153,7 @@ pub fn matmul(pool: &mut Pool, arithmetic: Arithmetic, left: View<'_>, right: Vi
                 left: Matrix::of(left, batch).with_rows(rows.clone()),
                 right: Matrix::of(right, batch).with_columns(columns.clone()),
                 gather: None,
+                in_panels: false,
                 arithmetic,
                 accumulate: false,
                 left_key: Some(left_key),
@@ -174,7 +178,7 @@ pub(crate) fn task_height(m: usize) -> usize {
 pub(crate) fn task_width(blocks: usize, m: usize, k: usize, n: usize, threads: usize) -> usize {
     // With few rows the time goes into streaming weights, which wants long runs.
     const STREAM_ELEMENTS: usize = 1 << 19;
-    let units = n.div_ceil(COLUMN_UNIT);
+    let units = n.div_ceil(PANEL_WIDTH);
     if m <= FEW_ROWS {
         let rounds = (blocks * k * n).div_ceil(STREAM_ELEMENTS * threads);
         let shares = if blocks.is_multiple_of(threads) {
@@ -182,12 +186,12 @@ pub(crate) fn task_width(blocks: usize, m: usize, k: usize, n: usize, threads: u
         } else {
             rounds * threads
         };
-        return units.div_ceil(shares) * COLUMN_UNIT;
+        return units.div_ceil(shares) * PANEL_WIDTH;
     }
     // With enough row blocks to go round, each is packed by one thread only.
     if blocks.is_multiple_of(threads) || blocks >= 8 * threads {
-        return units * COLUMN_UNIT;
+        return units * PANEL_WIDTH;
     }
     let finish_time = |width: &usize| (blocks * units.div_ceil(*width)).div_ceil(threads) * width;
-    [4, 3, 2, 1].into_iter().min_by_key(finish_time).unwrap_or(1) * COLUMN_UNIT
+    [4, 3, 2, 1].into_iter().min_by_key(finish_time).unwrap_or(1) * PANEL_WIDTH
 }

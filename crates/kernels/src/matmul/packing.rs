@@ -1,6 +1,6 @@
 //! Copies operands into the order and form in which the inner loops read them.
 
-use super::{Matrix, Product};
+use super::{Matrix, PANEL_WIDTH, Product};
 use crate::Format;
 use crate::mac::Factor;
 use crate::memory::Floats;
@@ -128,17 +128,42 @@ impl Panel {
     }
 
     #[inline(always)]
-    pub fn row<L: Lanes>(&self, l: L, k: usize) -> [Vector<L>; ACROSS] {
-        let row = &self.0[k * ACROSS * L::N..][..ACROSS * L::N];
-        [Vector::load(l, row), Vector::load(l, &row[L::N..])]
+    pub fn weights<L: Lanes>(&self, depth: usize) -> Weights<'_> {
+        Weights { values: &self.0, stride: ACROSS * L::N, depth }
+    }
+}
+
+/// Up to [`DEPTH`] rows of [`ACROSS`] vectors: a packed panel, or part of one that was stored so.
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    pub values: &'a [f32],
+    pub stride: usize,
+    pub depth: usize,
+}
+
+impl<'a> Weights<'a> {
+    #[inline(always)]
+    pub fn rows<L: Lanes>(self, l: L) -> impl Iterator<Item = (usize, [Vector<L>; ACROSS])> + use<'a, L> {
+        let (depth, width) = (self.depth.min(DEPTH), ACROSS * L::N);
+        assert!(
+            self.stride <= PANEL_WIDTH && depth.saturating_sub(1) * self.stride + width <= self.values.len()
+        );
+        (0..depth).map(
+            #[inline(always)]
+            move |k| {
+                // SAFETY: the assertion covers the last row. A check here would slow the innermost loop.
+                let row = unsafe { self.values.get_unchecked(k * self.stride..k * self.stride + width) };
+                (k, [Vector::load(l, row), Vector::load(l, &row[L::N..])])
+            },
+        )
     }
 
-    /// The length of the longest column among the first `depth` rows; NaN if any entry is.
+    /// The length of the longest column; NaN if any entry is.
     #[inline(always)]
-    pub fn norm<L: Lanes>(&self, l: L, depth: usize) -> f32 {
+    pub fn norm<L: Lanes>(self, l: L) -> f32 {
         let mut squares = [Vector::splat(l, 0.0); ACROSS];
-        for k in 0..depth.min(DEPTH) {
-            for (squares, w) in squares.iter_mut().zip(self.row(l, k)) {
+        for (_, row) in self.rows(l) {
+            for (squares, w) in squares.iter_mut().zip(row) {
                 *squares = squares.add_product(w, w);
             }
         }

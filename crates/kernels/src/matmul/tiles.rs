@@ -1,7 +1,7 @@
 //! Products with many rows: a tile of sums stays in registers while a panel of weights passes by.
 
-use super::packing::{ACROSS, DEPTH, Packing, Panel};
-use super::{Matrix, Product, piece};
+use super::packing::{ACROSS, DEPTH, Packing, Panel, Weights};
+use super::{Matrix, PANEL_WIDTH, Product, piece};
 use crate::mac::{self, FAST_BOUND, Factor, WIDE_BOUND};
 use crate::memory::Block;
 use crate::simd::{Ints, Lanes, MOST_LANES, Vector};
@@ -20,8 +20,7 @@ enum Form {
 struct Pass<'a> {
     values: &'a [[f32; DEPTH]],
     thresholds: &'a [[f32; DEPTH]],
-    panel: &'a Panel,
-    depth: usize,
+    weights: Weights<'a>,
     /// A panel's width for each row: floats, or for the chip the bits of steps of its accumulator.
     sums: &'a mut [f32],
 }
@@ -47,7 +46,10 @@ pub fn multiply<L: Lanes, const CHIP: bool>(
         bounds.fill(0.0);
         let part = |pass: usize, panel: usize| {
             let columns = piece(group * GROUP + panel, width, right.columns);
-            right.with_rows(piece(pass, DEPTH, right.rows)).with_columns(columns)
+            let skipped = if product.in_panels { columns.start / PANEL_WIDTH * PANEL_WIDTH } else { 0 };
+            Matrix { elements: right.elements.skip(skipped * right.rows), ..right }
+                .with_rows(piece(pass, DEPTH, right.rows))
+                .with_columns(columns.start - skipped..columns.end - skipped)
         };
         for pass in 0..passes {
             let norms = if CHIP { &left.norms[pass * rows..][..rows] } else { &[] };
@@ -56,12 +58,20 @@ pub fn multiply<L: Lanes, const CHIP: bool>(
             }
             for index in 0..panels {
                 let (current, next) = (part(pass, index), pass * panels + index + 1);
-                panel.pack(l, current);
+                let weights = if product.in_panels {
+                    Weights {
+                        values: bytemuck::cast_slice(current.elements.bytes),
+                        stride: PANEL_WIDTH,
+                        depth: current.rows,
+                    }
+                } else {
+                    panel.pack(l, current);
+                    panel.weights::<L>(current.rows)
+                };
                 let mut work = Pass {
                     values: &left.values.as_chunks().0[pass * rows..],
                     thresholds: if CHIP { &left.thresholds.as_chunks().0[pass * rows..] } else { &[] },
-                    panel: &panel,
-                    depth: current.rows,
+                    weights,
                     sums: &mut sums[index * rows * width..][..rows * width],
                 };
                 let upcoming = (next < passes * panels).then(|| part(next / panels, next % panels));
@@ -105,7 +115,7 @@ impl Pass<'_> {
         bounds: &mut [f32],
         upcoming: Option<Matrix<'_>>,
     ) {
-        let panel_norm = if CHIP { self.panel.norm(l, self.depth) } else { 1.0 };
+        let panel_norm = if CHIP { self.weights.norm(l) } else { 1.0 };
         if panel_norm == 0.0 {
             return;
         }
@@ -146,41 +156,40 @@ impl Pass<'_> {
 
     #[inline(always)]
     fn tile<L: Lanes, const CHIP: bool, const ROWS: usize>(&mut self, l: L, form: Form, row: usize) {
-        let (panel, depth) = (self.panel, self.depth);
+        let weights = self.weights;
         let values = &self.values[row..][..ROWS];
         let sums = &mut self.sums[row * ACROSS * L::N..][..ROWS * ACROSS * L::N];
         if !CHIP {
             return l.enter(
                 #[inline(always)]
-                move || float_tile::<L, ROWS>(l, values, panel, depth, sums),
+                move || float_tile::<L, ROWS>(l, values, weights, sums),
             );
         }
         let thresholds = &self.thresholds[row..][..ROWS];
         match form {
             Form::Wide => l.enter(
                 #[inline(always)]
-                move || wide_tile::<L, ROWS>(l, values, thresholds, panel, depth, sums),
+                move || wide_tile::<L, ROWS>(l, values, thresholds, weights, sums),
             ),
             _ => l.enter(
                 #[inline(always)]
-                move || fast_tile::<L, ROWS>(l, values, thresholds, panel, depth, sums),
+                move || fast_tile::<L, ROWS>(l, values, thresholds, weights, sums),
             ),
         }
     }
 }
 
-/// Folds `depth` rows of the panel into a tile of sums, then hands each sum over with its place.
+/// Folds the weights into a tile of sums, then hands each sum over with its place.
 #[inline(always)]
 fn sweep<L: Lanes, Sum: Copy, const ROWS: usize>(
     l: L,
-    (panel, depth): (&Panel, usize),
+    weights: Weights<'_>,
     (zero, sums): (Sum, &mut [f32]),
     add: impl Fn(Sum, usize, usize, Vector<L>) -> Sum,
     merge: impl Fn(Sum, Vector<L>) -> Vector<L>,
 ) {
     let mut tile = [[zero; ACROSS]; ROWS];
-    for k in 0..depth.min(DEPTH) {
-        let weights = panel.row(l, k);
+    for (k, weights) in weights.rows(l) {
         for (row, sums) in tile.iter_mut().enumerate() {
             for (sum, w) in sums.iter_mut().zip(weights) {
                 *sum = add(*sum, row, k, w);
@@ -200,14 +209,13 @@ type Stretches<'a> = &'a [[f32; DEPTH]];
 fn float_tile<L: Lanes, const ROWS: usize>(
     l: L,
     values: Stretches<'_>,
-    panel: &Panel,
-    depth: usize,
+    weights: Weights<'_>,
     sums: &mut [f32],
 ) {
     let values = &values[..ROWS];
     sweep::<L, _, ROWS>(
         l,
-        (panel, depth),
+        weights,
         (Vector::splat(l, 0.0), sums),
         #[inline(always)]
         |sum, row, k, w| sum.add_product(w.all(values[row][k]), w),
@@ -226,14 +234,13 @@ fn fast_tile<L: Lanes, const ROWS: usize>(
     l: L,
     values: Stretches<'_>,
     thresholds: Stretches<'_>,
-    panel: &Panel,
-    depth: usize,
+    weights: Weights<'_>,
     sums: &mut [f32],
 ) {
     let (values, thresholds) = (&values[..ROWS], &thresholds[..ROWS]);
     sweep::<L, _, ROWS>(
         l,
-        (panel, depth),
+        weights,
         (mac::fast_zero(l), sums),
         #[inline(always)]
         |sum, row, k, w| factor(l, values[row][k], thresholds[row][k]).add_fast(sum, w),
@@ -247,14 +254,13 @@ fn wide_tile<L: Lanes, const ROWS: usize>(
     l: L,
     values: Stretches<'_>,
     thresholds: Stretches<'_>,
-    panel: &Panel,
-    depth: usize,
+    weights: Weights<'_>,
     sums: &mut [f32],
 ) {
     let (values, thresholds) = (&values[..ROWS], &thresholds[..ROWS]);
     sweep::<L, _, ROWS>(
         l,
-        (panel, depth),
+        weights,
         (Ints::splat(l, 0), sums),
         #[inline(always)]
         |sum, row, k, w| factor(l, values[row][k], thresholds[row][k]).add_wide(sum, w),
