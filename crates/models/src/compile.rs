@@ -13,7 +13,7 @@ use anekit_text::Tokenizer;
 use crate::checkpoint::{self, Checkpoint};
 use crate::decoder::{self, Decoder, Spec};
 use crate::generate::Prompt;
-use crate::llama::Llama;
+use crate::pretrained::Pretrained;
 use crate::source;
 
 pub const EMBEDDING_FILE: &str = "embedding.safetensors";
@@ -50,7 +50,7 @@ pub fn cached(model: &Path, folder: &Path, chip: Chip, settings: &Settings) -> R
 }
 
 fn write(folder: &Path, texts: &[String], chip: Chip, root: &Path, settings: &Settings) -> Result<()> {
-    let (model, tokenizer) = (Llama::open(folder)?, Tokenizer::open(folder)?);
+    let (model, tokenizer) = (Pretrained::open(folder)?, Tokenizer::open(folder)?);
     let spec = Spec::new(&model.config);
     let canonical = |(name, graph)| Ok((name, canonicalize(&graph)?));
     let functions = decoder::functions(&model, &spec)?.into_iter().map(canonical).collect::<Result<_>>()?;
@@ -89,7 +89,7 @@ fn samples(tokenizer: &Tokenizer, spec: &Spec, texts: &[String]) -> Result<Vec<V
 }
 
 fn calibrate(
-    model: &Llama,
+    model: &Pretrained,
     module: &Module,
     spec: &Spec,
     samples: &[Vec<u32>],

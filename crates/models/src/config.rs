@@ -25,6 +25,8 @@ pub struct Config {
     pub attention_bias: bool,
     pub feed_forward_bias: bool,
     pub rotary_frequencies: Vec<f32>,
+    /// The standard deviation of weights before training.
+    pub initial_spread: f32,
 }
 
 impl Config {
@@ -32,7 +34,7 @@ impl Config {
         Self::from_json(&files::read_json(path)?).map_err(|error| error.within(path.display()))
     }
 
-    fn from_json(json: &Value) -> Result<Self> {
+    pub fn from_json(json: &Value) -> Result<Self> {
         if json["model_type"] != "llama" {
             let name = json["model_type"].as_str().unwrap_or("unnamed");
             let class =
@@ -96,6 +98,7 @@ impl Config {
             ties_embeddings: flag("tie_word_embeddings")?,
             attention_bias: flag("attention_bias")?,
             feed_forward_bias: flag("mlp_bias")?,
+            initial_spread: field(json, "initializer_range")?.unwrap_or(0.02),
             rotary_frequencies: rotary::frequencies(json, head_width, context)?,
         })
     }

@@ -13,7 +13,7 @@ use crate::checkpoint::Checkpoint;
 use crate::compile::{self, EMBEDDING_FILE, EMBEDDING_NAME};
 use crate::config::Config;
 use crate::decoder::{self, Decoder, Spec};
-use crate::llama::Llama;
+use crate::pretrained::Pretrained;
 use crate::source;
 
 pub struct LanguageModel {
@@ -58,7 +58,7 @@ impl LanguageModel {
                 compiled_decoder(&compile::cached(model, &folder, chip, settings)?, devices)?
             }
             (None, None) => {
-                let model = Llama::open(&folder)?;
+                let model = Pretrained::open(&folder)?;
                 let spec = Spec::new(&model.config);
                 Decoder::new(
                     Session::of_graphs(devices, decoder::functions(&model, &spec)?),

@@ -5,7 +5,8 @@ use anekit_ir::{Builder, DType, Graph, Tensor, Type, Value};
 
 use super::port;
 use super::spec::{Phase, Spec};
-use crate::llama::Llama;
+use crate::net::{Net, Positions};
+use crate::pretrained::Pretrained;
 use crate::rotary;
 
 /// The ports whose buffers go from one function to another, so that they must share a scale.
@@ -20,7 +21,7 @@ pub fn links() -> Vec<Vec<String>> {
 }
 
 /// What a layer sees of the stage that it is in: positions and the cache.
-pub struct Stage {
+struct Stage {
     cos: Value,
     sin: Value,
     cached: [Value; 2],
@@ -29,21 +30,18 @@ pub struct Stage {
     new: [Vec<Value>; 2],
 }
 
-impl Stage {
-    pub fn rotate(&self, b: &mut Builder, x: Value) -> Result<Value> {
+impl Positions for Stage {
+    fn sequences(&self) -> usize {
+        1
+    }
+
+    fn rotate(&mut self, b: &mut Builder, x: Value) -> Result<Value> {
         rotary::rotate(b, x, self.cos, self.sin)
     }
 
-    /// Causal attention of the next layer, over its cached rows and the new ones.
-    pub fn attend(
-        &mut self,
-        b: &mut Builder,
-        name: &str,
-        queries: Value,
-        keys: Value,
-        values: Value,
-        scale: f32,
-    ) -> Result<Value> {
+    /// The next layer's, over its cached rows and the new ones.
+    fn attend(&mut self, b: &mut Builder, name: &str, heads: [Value; 3], scale: f32) -> Result<Value> {
+        let [queries, keys, values] = heads;
         let mut parts = [Vec::new(), Vec::new()];
         for (kind, new) in [keys, values].into_iter().enumerate() {
             let (cache, heads) = (self.cached[kind], b.shape(new)[1]);
@@ -63,7 +61,7 @@ impl Stage {
     }
 }
 
-pub fn functions(model: &Llama, spec: &Spec) -> Result<Vec<(String, Graph)>> {
+pub fn functions(model: &Pretrained, spec: &Spec) -> Result<Vec<(String, Graph)>> {
     let mut functions = Vec::new();
     for phase in Phase::BOTH {
         for &bucket in &spec.buckets {
@@ -76,7 +74,9 @@ pub fn functions(model: &Llama, spec: &Spec) -> Result<Vec<(String, Graph)>> {
         }
         let mut b = Builder::new();
         let hidden = b.input(port::HIDDEN, floats([1, 1, spec.tokens(phase), spec.width]))?;
-        let logits = model.head(&mut b, hidden)?;
+        let mut net = Net { b: &mut b, weights: &mut &*model };
+        let normed = model.config.final_norm(&mut net, hidden)?;
+        let logits = net.linear("lm_head", normed, spec.vocabulary, false)?;
         b.output(port::LOGITS, logits)?;
         functions.push((phase.head_function(), b.finish()));
     }
@@ -87,7 +87,7 @@ fn floats(shape: [usize; 4]) -> Type {
     Type::new(DType::Fp32, &shape)
 }
 
-fn stage(model: &Llama, spec: &Spec, tokens: usize, bucket: usize, index: usize) -> Result<Graph> {
+fn stage(model: &Pretrained, spec: &Spec, tokens: usize, bucket: usize, index: usize) -> Result<Graph> {
     let mut b = Builder::new();
     let cache_shape @ [segments, _, rows, head_width] = spec.cache_shape(bucket, index);
     let mut x = b.input(port::HIDDEN, floats([1, 1, tokens, spec.width]))?;
@@ -106,7 +106,7 @@ fn stage(model: &Llama, spec: &Spec, tokens: usize, bucket: usize, index: usize)
     let mut stage = Stage { cos, sin, cached, masks, new: Default::default() };
     let first: usize = spec.stages[..index].iter().sum();
     for layer in first..first + spec.stages[index] {
-        x = model.layer(&mut b, &mut stage, layer, x)?;
+        x = model.config.layer(&mut Net { b: &mut b, weights: &mut &*model }, &mut stage, layer, x)?;
     }
     b.output(port::NEXT_HIDDEN, x)?;
     for (name, rows) in port::NEW.into_iter().zip(&stage.new) {

@@ -11,7 +11,7 @@ mod spec;
 #[cfg(test)]
 mod tests;
 
-pub use functions::{Stage, functions, links};
+pub use functions::{functions, links};
 pub use runner::{Costs, Decoder};
 pub use spec::Spec;
 
