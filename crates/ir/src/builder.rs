@@ -19,8 +19,8 @@ const MOST_FOLDED: usize = 1 << 16;
 #[derive(Default)]
 pub struct Builder {
     graph: Graph,
-    label: Arc<str>,
-    folds: bool,
+    pub(crate) label: Arc<str>,
+    pub(crate) folds: bool,
 }
 
 impl Deref for Builder {
