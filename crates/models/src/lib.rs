@@ -19,3 +19,4 @@ pub use generate::{Finish, GenerateOptions, Generation, Prompt};
 pub use language_model::{LanguageModel, Score};
 pub use net::{Net, Positions, Start, Weights};
 pub use pretrained::Pretrained;
+pub use source::{locate, locate_without_weights};

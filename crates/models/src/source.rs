@@ -10,6 +10,19 @@ use crate::checkpoint::{INDEX_FILE, Index, SINGLE_FILE};
 use crate::config::Config;
 
 pub fn locate(model: &Path, reporter: &Reporter) -> Result<PathBuf> {
+    find(model, |id| download(id, reporter))
+}
+
+/// As [`locate`], but fetches only what there is of the config and the tokenizer.
+pub fn locate_without_weights(model: &Path, reporter: &Reporter) -> Result<PathBuf> {
+    find(model, |id| {
+        let repository = Repository::open(HubConfig::from_env(), id, reporter.clone())?;
+        Tokenizer::FILES.iter().try_for_each(|file| repository.get_optional(file).map(drop))?;
+        Ok(repository.folder().to_owned())
+    })
+}
+
+fn find(model: &Path, download: impl FnOnce(&str) -> Result<PathBuf>) -> Result<PathBuf> {
     if model.is_dir() {
         return Ok(model.to_owned());
     }
@@ -18,7 +31,7 @@ pub fn locate(model: &Path, reporter: &Reporter) -> Result<PathBuf> {
         return Err(Error::invalid(format!("{} is a file, not a language model", model.display()), remedy));
     }
     match model.to_str().filter(|id| is_model_id(id)) {
-        Some(id) => download(id, reporter),
+        Some(id) => download(id),
         None => Err(Error::invalid(
             format!("{} is neither a folder nor a Hub id", model.display()),
             "check the path, or give an id as owner/name, such as HuggingFaceTB/SmolLM2-135M-Instruct",

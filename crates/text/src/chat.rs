@@ -39,6 +39,7 @@ pub(crate) fn render(
     templates: &ChatTemplates,
     named_tokens: &[(String, String)],
     messages: &[Message],
+    asks_for_reply: bool,
 ) -> Result<String> {
     if messages.is_empty() {
         return Err(Error::invalid("the conversation is empty", "give at least one message"));
@@ -48,7 +49,7 @@ pub(crate) fn render(
         |message: &Message| Value::from_pairs([("role", &message.role), ("content", &message.content)]);
     let variables = named_tokens.iter().map(|(name, token)| (name.as_str(), Value::from(token))).chain([
         ("messages", messages.iter().map(turn).collect()),
-        ("add_generation_prompt", Value::from(true)),
+        ("add_generation_prompt", Value::from(asks_for_reply)),
         ("tools", Value::from(())),
         ("documents", Value::from(())),
     ]);

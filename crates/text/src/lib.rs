@@ -1,8 +1,11 @@
 //! From text to tokens and back: tokenizers, chat templates, streaming and sampling, each behaving
 //! as it does in `transformers`.
 
+mod bytes;
 mod chat;
 mod defaults;
+mod long_text;
+mod replies;
 mod sampling;
 mod settings;
 mod stream;

@@ -64,7 +64,7 @@ fn visible_token(tokenizer: &tokenizers::Tokenizer, id: u32) -> Option<String> {
 }
 
 /// Byte-level vocabularies write printable bytes as themselves and the rest, in order, from U+0100.
-fn byte_of_symbol(symbol: char) -> Option<u8> {
+pub(crate) fn byte_of_symbol(symbol: char) -> Option<u8> {
     let byte = match u32::from(symbol) {
         code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => code,
         code @ 0x100..=0x120 => code - 0x100,

@@ -9,8 +9,12 @@ use anekit_base::files::read_text;
 use anekit_base::{Error, Result};
 
 use crate::chat::{self, Message};
+use crate::long_text::{self, Located};
 use crate::settings::{ChatTemplates, Settings};
 use crate::stream::{Pieces, TextStream};
+use crate::{bytes, replies};
+
+const CANNOT_ENCODE: &str = "the tokenizer cannot encode this text";
 
 /// Turns text and conversations into token ids, and ids into text.
 pub struct Tokenizer {
@@ -43,7 +47,23 @@ impl Tokenizer {
                  AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)",
             ));
         }
-        let (json, settings) = (read_text(&path)?, Settings::read(folder)?);
+        Self::new(&path, &read_text(&path)?, Settings::read(folder)?)
+    }
+
+    /// The built-in tokenizer, whose tokens are the 256 bytes, a beginning and an end.
+    pub fn of_bytes() -> Result<Self> {
+        let settings = serde_json::from_value(bytes::config_json());
+        let settings = settings.map_err(|error| Error::internal(error.to_string()))?;
+        Self::new(Path::new(Self::FILES[0]), &bytes::tokenizer_json().to_string(), settings)
+    }
+
+    /// The names and contents of the files that hold [`Self::of_bytes`].
+    pub fn files_of_bytes() -> [(&'static str, String); 2] {
+        [(Self::FILES[0], bytes::tokenizer_json()), (Self::FILES[1], bytes::config_json())]
+            .map(|(name, json)| (name, format!("{json:#}\n")))
+    }
+
+    fn new(path: &Path, json: &str, settings: Settings) -> Result<Self> {
         let inner = guarded(format_args!("{} is not a valid tokenizer", path.display()), || {
             let mut inner = json.parse()?;
             settings.apply(&mut inner)?;
@@ -62,6 +82,22 @@ impl Tokenizer {
         self.ids(text, true)
     }
 
+    /// The same as [`Self::encode`], in little more memory than the ids take.
+    pub fn encode_long(&self, text: &str) -> Result<Vec<u32>> {
+        let probe = &text[..text.ceil_char_boundary(64)];
+        let framed = guarded(CANNOT_ENCODE, || self.inner.encode_fast(probe, true))?;
+        let added = framed.get_special_tokens_mask();
+        let (Some(first), Some(last)) =
+            (added.iter().position(|&flag| flag == 0), added.iter().rposition(|&flag| flag == 0))
+        else {
+            return self.encode(text);
+        };
+        let mut ids = framed.get_ids()[..first].to_vec();
+        long_text::encode(text, |piece| self.locate(piece), &mut ids)?;
+        ids.extend(&framed.get_ids()[last + 1..]);
+        Ok(ids)
+    }
+
     /// Whether the model comes with a template for conversations.
     pub fn has_chat_template(&self) -> bool {
         self.templates.is_some()
@@ -69,27 +105,63 @@ impl Tokenizer {
 
     /// The ids of a conversation, ending where the assistant's answer begins.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        // The template writes every special token itself.
+        self.ids(&self.render(messages, true)?, false)
+    }
+
+    /// The ids of a finished conversation, each with whether it is part of one of the assistant's
+    /// replies, end of turn included. Of the replies that begin after `limit` tokens only one is marked.
+    pub fn encode_replies(&self, messages: &[Message], limit: usize) -> Result<Vec<(u32, bool)>> {
+        let whole = self.render(messages, false)?;
+        let tokens = self.locate(&whole)?;
+        let mut marked: Vec<_> = tokens.iter().map(|token| (token.id, false)).collect();
+        for turn in (0..messages.len()).filter(|&turn| messages[turn].role == "assistant") {
+            let reply = replies::locate(&whole, &messages[..=turn], |part, asks| self.render(part, asks))?;
+            let first = tokens.partition_point(|token| token.bytes.end <= reply.start);
+            let end = tokens.partition_point(|token| token.bytes.start < reply.end);
+            marked[first..end.max(first)].iter_mut().for_each(|(_, is_reply)| *is_reply = true);
+            if first >= limit {
+                break;
+            }
+        }
+        Ok(marked)
+    }
+
+    fn render(&self, messages: &[Message], asks_for_reply: bool) -> Result<String> {
         let templates = self.templates.as_ref().ok_or_else(|| {
             Error::invalid(
                 "this model has no chat template",
                 "give it plain text to continue, or use an instruction-tuned version of it",
             )
         })?;
-        // The template writes every special token itself.
-        self.ids(&chat::render(templates, &self.named_tokens, messages)?, false)
+        chat::render(templates, &self.named_tokens, messages, asks_for_reply)
+    }
+
+    fn locate(&self, text: &str) -> Result<Vec<Located>> {
+        let encoding = guarded(CANNOT_ENCODE, || self.inner.encode(text, false))?;
+        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+        Ok(tokens.map(|(&id, &(start, end))| Located { id, bytes: start..end }).collect())
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        guarded("the tokenizer cannot encode this text", || {
-            Ok(self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec())
-        })
+        guarded(CANNOT_ENCODE, || Ok(self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec()))
     }
 
     /// The id of the tokenizer's end token. A model may have more: see
     /// [`GenerationDefaults`](crate::GenerationDefaults).
     pub fn eos_id(&self) -> Option<u32> {
-        let (_, token) = self.named_tokens.iter().find(|(name, _)| name == "eos_token")?;
+        self.named_id("eos_token")
+    }
+
+    /// The id of the token that the tokenizer's config calls `name`, such as `bos_token`.
+    pub fn named_id(&self, name: &str) -> Option<u32> {
+        let (_, token) = self.named_tokens.iter().find(|(known, _)| known == name)?;
         self.inner.token_to_id(token)
+    }
+
+    /// One more than the largest id.
+    pub fn vocabulary(&self) -> usize {
+        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
     }
 
     /// The text of `ids`, without special tokens and ids outside the vocabulary.

@@ -1,0 +1,154 @@
+//! JSON Lines: on each line a document (`text`) or a conversation (`messages`).
+
+use std::ops::Range;
+use std::path::Path;
+
+use anekit_base::{Error, Reporter, Result};
+use anekit_text::{Message, Tokenizer};
+use serde_json::Value;
+
+use super::tokens::{self, NO_LOSS, Tokens};
+
+const FORMS: &str = r#"write one object on each line: {"text": "..."} or {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}"#;
+
+/// By its name, or else by its first line.
+pub fn is_json_lines(path: &Path, text: &str) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    let first = text.trim_start().lines().next().unwrap_or_default();
+    ["jsonl", "ndjson", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+        || serde_json::from_str::<Value>(first)
+            .is_ok_and(|json| json["text"].is_string() || json["messages"].is_array())
+}
+
+/// The tokens, and where among them each row lies.
+pub fn read(
+    text: &str,
+    tokenizer: &Tokenizer,
+    length: usize,
+    vocabulary: usize,
+    reporter: &Reporter,
+) -> Result<(Tokens, Vec<Range<usize>>)> {
+    let mut reader =
+        Reader { tokenizer, length, vocabulary, tokens: Vec::new(), rows: Vec::new(), cut: 0, left_out: 0 };
+    // Files that were joined with `cat` have byte-order marks inside.
+    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}'));
+    for (number, line) in (1..).zip(lines).filter(|(_, line)| !line.trim().is_empty()) {
+        reader.add_line(line).map_err(|error| error.within(format_args!("line {number}")))?;
+    }
+    let Reader { tokens, rows, cut, left_out, .. } = reader;
+    match (rows.len(), left_out) {
+        (0, 0) => return Err(Error::invalid("it holds nothing to learn from", FORMS)),
+        (0, _) => {
+            let cause = format!("no reply begins within the sequence length of {length}");
+            return Err(Error::invalid(cause, "raise --seq-len"));
+        }
+        _ => {}
+    }
+    for (count, fate) in [(cut, "cut short"), (left_out, "left out, as no reply begins within it")] {
+        if count > 0 {
+            reporter.notice(&format!(
+                "{count} conversation(s) exceed the sequence length of {length} and are {fate}; \
+                 raise --seq-len to keep them whole"
+            ));
+        }
+    }
+    Ok((Tokens::Marked(tokens), rows))
+}
+
+struct Reader<'a> {
+    tokenizer: &'a Tokenizer,
+    length: usize,
+    vocabulary: usize,
+    tokens: Vec<u32>,
+    rows: Vec<Range<usize>>,
+    cut: usize,
+    left_out: usize,
+}
+
+impl Reader<'_> {
+    fn add_line(&mut self, line: &str) -> Result<()> {
+        let json: Value = serde_json::from_str(line).map_err(|error| {
+            let why = error.to_string().replace(" at line 1 column ", " at column ");
+            Error::invalid(format!("this is not valid JSON: {why}"), FORMS)
+        })?;
+        match (&json["messages"], &json["text"]) {
+            (Value::Array(messages), _) => {
+                refuse_tools(&json, "tools")?;
+                let numbered = |(number, json)| {
+                    message(json).map_err(|error| error.within(format_args!("message {number}")))
+                };
+                self.add_conversation(&(1..).zip(messages).map(numbered).collect::<Result<Vec<_>>>()?)
+            }
+            (Value::Null, Value::String(text)) => self.add_document(text),
+            _ => Err(Error::invalid(r#"it has neither a string "text" nor a list "messages""#, FORMS)),
+        }
+    }
+
+    /// A long document goes on in further rows.
+    fn add_document(&mut self, text: &str) -> Result<()> {
+        if text.is_empty() {
+            return Ok(());
+        }
+        let mut ids = self.tokenizer.encode_long(text)?;
+        ids.extend(self.tokenizer.eos_id().filter(|end| ids.last() != Some(end)));
+        tokens::check(ids.iter().copied(), self.vocabulary)?;
+        if let [first, _, ..] = &mut ids[..] {
+            // Nothing predicts it, and the mark makes the fingerprint tell where documents begin.
+            *first |= NO_LOSS;
+            let (start, end) = (self.tokens.len(), self.tokens.len() + ids.len());
+            let starts = (start..end - 1).step_by(self.length);
+            self.rows.extend(starts.map(|start| start..start + 1 + self.length.min(end - 1 - start)));
+            self.tokens.extend(ids);
+        }
+        Ok(())
+    }
+
+    fn add_conversation(&mut self, messages: &[Message]) -> Result<()> {
+        if !self.tokenizer.has_chat_template() {
+            return Err(Error::invalid(
+                "conversations need a chat template, and this model has none",
+                r#"use an instruction-tuned model, or write the examples as {"text": "..."}"#,
+            ));
+        }
+        if !messages.iter().any(|message| message.role == "assistant") {
+            return Err(Error::invalid(
+                r#"no message has the role "assistant", so nothing is learnt"#,
+                FORMS,
+            ));
+        }
+        let limit = self.length.saturating_add(1);
+        let marked = self.tokenizer.encode_replies(messages, limit)?;
+        let Some(last) = marked.iter().rposition(|&(_, is_reply)| is_reply) else {
+            return Err(Error::invalid("the assistant's replies are empty", FORMS));
+        };
+        let kept = &marked[..limit.min(last + 1)];
+        tokens::check(kept.iter().map(|&(id, _)| id), self.vocabulary)?;
+        if !kept.iter().skip(1).any(|&(_, is_reply)| is_reply) {
+            self.left_out += 1;
+            return Ok(());
+        }
+        self.cut += usize::from(last >= limit);
+        self.rows.push(self.tokens.len()..self.tokens.len() + kept.len());
+        self.tokens.extend(kept.iter().map(|&(id, is_reply)| if is_reply { id } else { id | NO_LOSS }));
+        Ok(())
+    }
+}
+
+fn message(json: &Value) -> Result<Message> {
+    refuse_tools(json, "tool_calls")?;
+    let text = |key: &str| match json[key].as_str() {
+        Some(text) => Ok(text.to_owned()),
+        None => Err(Error::invalid(format!("{key:?} is missing or not a string"), FORMS)),
+    };
+    Ok(Message { role: text("role")?, content: text("content")? })
+}
+
+fn refuse_tools(json: &Value, key: &str) -> Result<()> {
+    if json[key].is_null() || json[key].as_array().is_some_and(Vec::is_empty) {
+        return Ok(());
+    }
+    Err(Error::unsupported(
+        format!("{key:?} is not implemented"),
+        "write tools and calls into the messages' content",
+    ))
+}

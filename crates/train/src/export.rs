@@ -1,0 +1,118 @@
+//! A run's result, in the files that transformers and peft read.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use anekit_base::{Error, Result, files};
+use serde_json::{Map, Value, json};
+
+use crate::origin::{CONFIG_FILE, GENERATION_FILE, Origin};
+
+/// transformers 4 refuses weights that do not say whose layout they have.
+const PYTORCH: &[(&str, &str)] = &[("format", "pt")];
+const PEFT_PREFIX: &str = "base_model.model.";
+const SPECIAL_TOKENS: [&str; 3] = ["bos_token", "eos_token", "pad_token"];
+
+#[derive(Clone, Debug)]
+pub struct Array<'a> {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub values: &'a [f32],
+}
+
+/// Writes fp32 arrays with no copy of them in memory.
+pub fn write_safetensors(path: &Path, arrays: &[Array], metadata: &[(&str, &str)]) -> Result<()> {
+    let metadata = metadata.iter().map(|&(key, value)| (key, value)).collect();
+    let (mut header, mut offset) = (Map::from_iter([("__metadata__".into(), metadata)]), 0);
+    for Array { name, shape, values } in arrays {
+        let end = offset + size_of_val(*values);
+        let entry = json!({ "dtype": "F32", "shape": shape, "data_offsets": [offset, end] });
+        if shape.iter().product::<usize>() != values.len() || header.insert(name.clone(), entry).is_some() {
+            return Err(Error::internal(format!("{name} is repeated, or does not have the shape {shape:?}")));
+        }
+        offset = end;
+    }
+    // Padded so that the data is aligned.
+    let mut header = Value::Object(header).to_string().into_bytes();
+    header.resize((header.len() + 8).next_multiple_of(64) - 8, b' ');
+    let size = (header.len() as u64).to_le_bytes();
+    let data = arrays.iter().map(|array| bytemuck::cast_slice(array.values));
+    write_durably(path, [&size[..], &header].into_iter().chain(data))
+}
+
+/// Writes a Hugging Face model into `folder`. The config comes last, so a folder that has one is whole.
+pub fn write_model(folder: &Path, origin: &Origin, arrays: &[Array]) -> Result<()> {
+    write_safetensors(&folder.join("model.safetensors"), arrays, PYTORCH)?;
+    let config = model_config(origin);
+    for (name, contents) in origin.text_files() {
+        write_durably(&folder.join(name), [contents.as_bytes()])?;
+    }
+    if origin.text_files().iter().all(|(name, _)| *name != GENERATION_FILE) {
+        let ids = SPECIAL_TOKENS.map(|token| format!("{token}_id")).map(|key| (config[&key].clone(), key));
+        let known = ids.into_iter().filter(|(id, _)| !id.is_null()).map(|(id, key)| (key, id));
+        write_json(&folder.join(GENERATION_FILE), &known.collect())?;
+    }
+    write_json(&folder.join(CONFIG_FILE), &config)
+}
+
+fn model_config(origin: &Origin) -> Value {
+    let mut config = origin.config_json().clone();
+    config["architectures"] = json!(["LlamaForCausalLM"]);
+    // transformers 5 reads the first, and 4 the second.
+    config["dtype"] = "float32".into();
+    config["torch_dtype"] = "float32".into();
+    if let Some(tokenizer) = origin.foreign_tokenizer() {
+        for token in SPECIAL_TOKENS {
+            config[format!("{token}_id")] = tokenizer.named_id(token).into();
+        }
+    }
+    config
+}
+
+/// Writes a PEFT adapter into `folder`. Arrays are named `MODULE.lora_A.weight` and `MODULE.lora_B.weight`.
+pub fn write_adapter(
+    folder: &Path,
+    origin: &Origin,
+    rank: usize,
+    alpha: f32,
+    arrays: &[Array],
+) -> Result<()> {
+    let prefixed = |array: &Array<'_>| format!("{PEFT_PREFIX}{}", array.name);
+    let renamed: Vec<_> =
+        arrays.iter().map(|array| Array { name: prefixed(array), ..array.clone() }).collect();
+    write_safetensors(&folder.join("adapter_model.safetensors"), &renamed, PYTORCH)?;
+    let modules = arrays.iter().filter_map(|array| array.name.strip_suffix(".lora_A.weight"));
+    let targets: BTreeSet<_> = modules.filter_map(|module| module.rsplit('.').next()).collect();
+    let config = json!({
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": origin.name(),
+        "r": rank,
+        // Some readers take only a whole number.
+        "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as i64) } else { json!(alpha) },
+        "lora_dropout": 0.0,
+        "target_modules": targets,
+        "bias": "none",
+        "fan_in_fan_out": false,
+        "inference_mode": true,
+    });
+    write_json(&folder.join("adapter_config.json"), &config)
+}
+
+fn write_json(path: &Path, json: &Value) -> Result<()> {
+    write_durably(path, [format!("{json:#}\n").as_bytes()])
+}
+
+/// The contents reach the disk before the name does, so a power cut leaves the old file or the new one.
+fn write_durably<'a>(path: &Path, parts: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
+    files::write_atomically(path, |file| {
+        parts.into_iter().try_for_each(|part| file.write_all(part))?;
+        file.flush()?;
+        file.get_ref().sync_all()
+    })?;
+    // Not every file system can sync a folder, and the file is whole either way.
+    let _ = path.parent().map(|folder| File::open(folder).and_then(|folder| folder.sync_all()));
+    Ok(())
+}
