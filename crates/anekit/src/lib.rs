@@ -18,6 +18,7 @@
 
 pub mod check;
 mod compile;
+pub mod graph;
 mod language_model;
 mod metal;
 mod model;

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anekit_compiler::PortSpec;
 
+use crate::graph::Graph;
 use crate::tensor::unwrapped;
 use crate::{Buffer, DType, Options, Request, Result, Tensor};
 
-/// One function of a Core ML, MIL or ONNX model or of a compiled folder, ready to run.
+/// One function of a Core ML, MIL or ONNX model or of a compiled folder, or a [`Graph`], ready to run.
 pub struct Model(anekit_runtime::Model);
 
 /// An input or output of a [`Model`].
@@ -44,6 +45,11 @@ impl Model {
     /// Loads a `.mlpackage`, `.mlmodelc`, `.mil` or `.onnx`, or the output of [`crate::compile`].
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         anekit_runtime::Model::load(path.as_ref(), &options.read, options.as_is, &options.settings).map(Self)
+    }
+
+    /// Takes a graph as it is now. It is lowered and scaled as a loaded model is.
+    pub fn from_graph(graph: &Graph, options: &Options) -> Result<Self> {
+        anekit_runtime::Model::from_graph(graph.finished(), options.as_is, &options.settings).map(Self)
     }
 
     /// The device's full name, such as `sim:m4`.

@@ -87,6 +87,22 @@ impl Model {
         Ok(Self { origin: origin(Signature::default(), false, devices), shaped, parked: Vec::new() })
     }
 
+    /// A graph in memory has no flexible inputs, so it is never read again.
+    pub fn from_graph(graph: Graph, as_is: bool, settings: &Settings) -> Result<Self> {
+        if graph.outputs().is_empty() {
+            return Err(Error::invalid("the graph has no outputs", "name a result with `Graph::output`"));
+        }
+        let origin = Origin {
+            path: "a graph".into(),
+            options: ReadOptions::default(),
+            signature: Signature::default(),
+            as_is,
+            devices: settings.open_devices(None)?,
+            settings: settings.clone(),
+        };
+        Ok(Self { shaped: origin.prepare(graph)?, origin, parked: Vec::new() })
+    }
+
     pub fn device(&self) -> String {
         self.origin.devices.engine.name()
     }
@@ -193,8 +209,11 @@ impl Model {
 
 impl Origin {
     fn read(&self, options: &ReadOptions) -> Result<Shaped> {
+        self.prepare(self.devices.host.read_model(&self.path, options)?)
+    }
+
+    fn prepare(&self, graph: Graph) -> Result<Shaped> {
         let Self { devices, signature, .. } = self;
-        let graph = devices.host.read_model(&self.path, options)?;
         let session = match (devices.engine.chip(), &signature.verbatim) {
             (None, _) => Session::as_is(devices.clone(), Source::Graph(Arc::new(graph)))?,
             (Some(chip), _) if !self.as_is => {
