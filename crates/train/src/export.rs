@@ -101,7 +101,7 @@ pub fn write_adapter(
     write_json(&folder.join("adapter_config.json"), &config)
 }
 
-fn write_json(path: &Path, json: &Value) -> Result<()> {
+pub(crate) fn write_json(path: &Path, json: &Value) -> Result<()> {
     write_durably(path, [format!("{json:#}\n").as_bytes()])
 }
 
