@@ -86,7 +86,14 @@ pub fn compile(
             return Ok(Compiled { programs: vec![out.to_owned()], host_steps: 0 });
         }
         true => compilation.write_folder(out)?,
-        false => anekit_models::compile_language_model(model, &texts, chip, out, settings)?,
+        false => anekit_models::compile_language_model(
+            model,
+            options.adapter.as_deref(),
+            &texts,
+            chip,
+            out,
+            settings,
+        )?,
     };
     let programs = folder.engine_programs();
     let steps: usize = folder.plan.functions.iter().map(|function| function.steps.len()).sum();

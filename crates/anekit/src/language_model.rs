@@ -12,7 +12,9 @@ impl LanguageModel {
     /// Loads a Hub id, a checkpoint folder or the output of [`crate::compile`]. The first load
     /// downloads and compiles; later ones find both in their caches.
     pub fn load(model: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        anekit_models::LanguageModel::load(model.as_ref(), options.context, &options.settings).map(Self)
+        let adapter = options.adapter.as_deref();
+        anekit_models::LanguageModel::load(model.as_ref(), adapter, options.context, &options.settings)
+            .map(Self)
     }
 
     /// The device's full name, such as `sim:m4`.

@@ -1,6 +1,6 @@
 //! Settings for loading and compiling.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anekit_base::Reporter;
 use anekit_formats::ReadOptions;
@@ -14,6 +14,7 @@ use crate::{Cache, Device, Event, Result, Tensor};
 #[must_use]
 pub struct Options {
     pub(crate) settings: Settings,
+    pub(crate) adapter: Option<PathBuf>,
     pub(crate) context: Option<usize>,
     pub(crate) read: ReadOptions,
     pub(crate) as_is: bool,
@@ -78,6 +79,11 @@ impl Options {
     /// For a language model: the most tokens in a sequence, if fewer than its own limit.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
+    }
+
+    /// For a language model: a folder with a LoRA adapter in peft's format, to merge into its weights.
+    pub fn adapter(self, folder: impl AsRef<Path>) -> Self {
+        Self { adapter: Some(folder.as_ref().to_owned()), ..self }
     }
 
     /// For a model with several functions: the one to use, if not its default.

@@ -56,7 +56,6 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 /// Maps a file for reading, with its pages ready so that the first run is not slowed by faults. The mapping lasts as long as any slice of it.
-#[allow(unsafe_code)]
 pub fn map(path: &Path) -> Result<Bytes> {
     let fail = |error: io::Error| Error::io("read", path, &error);
     let file = File::open(path).map_err(fail)?;
@@ -64,10 +63,16 @@ pub fn map(path: &Path) -> Result<Bytes> {
         // Pipes cannot be mapped, and reading a folder gives the right error.
         return fs::read(path).map(Bytes::from).map_err(fail);
     }
+    map_open(&file).map_err(fail)
+}
+
+/// [`map`] for a file that is open, and that nothing writes to any more.
+#[allow(unsafe_code)]
+pub fn map_open(file: &File) -> io::Result<Bytes> {
     // SAFETY: sound while nobody rewrites the file in place. anekit only ever replaces files by
     // renaming, which leaves a mapping intact; like any tool that maps weights, it has to trust
     // other programs to leave them alone during a run.
-    let mapping = unsafe { memmap2::MmapOptions::new().populate().map(&file) }.map_err(fail)?;
+    let mapping = unsafe { memmap2::MmapOptions::new().populate().map(file) }?;
     Ok(Bytes::from_owner(mapping))
 }
 

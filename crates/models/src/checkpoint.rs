@@ -99,6 +99,19 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    /// `None` if there is no such tensor of floats.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(self.tensors.get(name)?.as_ref().ok()?.shape())
+    }
+
+    pub fn insert(&mut self, name: String, tensor: Tensor) {
+        self.tensors.insert(name, Ok(tensor));
+    }
+
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let (place, remedy) = (self.place.display(), "check that config.json belongs to these weights");
         match self.tensors.get(name) {

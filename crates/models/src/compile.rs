@@ -10,6 +10,7 @@ use anekit_runtime::folder::{Artifacts, CompiledFolder, publish};
 use anekit_runtime::{Calibration, Settings};
 use anekit_text::Tokenizer;
 
+use crate::adapter::Adapter;
 use crate::checkpoint::{self, Checkpoint};
 use crate::decoder::{self, Decoder, Spec};
 use crate::generate::Prompt;
@@ -25,32 +26,50 @@ const SAMPLE_TEXT: &str = include_str!("calibration.txt");
 /// Compiles a Hub model or a checkpoint folder into `out`. It is scaled for built-in text and for `texts`.
 pub fn compile_language_model(
     model: &Path,
+    adapter: Option<&Path>,
     texts: &[String],
     chip: Chip,
     out: &Path,
     settings: &Settings,
 ) -> Result<CompiledFolder> {
+    let adapter = adapter.map(|adapter| Adapter::open(adapter, model, &settings.reporter)).transpose()?;
     let folder = source::locate(model, &settings.reporter)?;
-    publish(out, |root| write(&folder, texts, chip, root, settings))
+    publish(out, |root| write(&folder, adapter.as_ref(), texts, chip, root, settings))
 }
 
 /// The checkpoint's compiled folder in the cache, made now if it is not there.
-pub fn cached(model: &Path, folder: &Path, chip: Chip, settings: &Settings) -> Result<CompiledFolder> {
+pub fn cached(
+    model: &Path,
+    folder: &Path,
+    adapter: Option<&Adapter>,
+    chip: Chip,
+    settings: &Settings,
+) -> Result<CompiledFolder> {
     let mut key = Key::new("language model");
     key.add(&chip.to_string());
     let text_files = Tokenizer::FILES.iter().map(|name| folder.join(name)).filter(|path| path.exists());
-    for path in text_files.chain(Checkpoint::files(folder)?) {
+    for path in
+        text_files.chain(Checkpoint::files(folder)?).chain(adapter.into_iter().flat_map(Adapter::files))
+    {
         key.add(&path.file_name().unwrap_or_default().to_string_lossy());
         key.add_file(&path, &settings.cache)?;
     }
-    let description = format!("{} for {chip}", model.display());
-    settings
-        .cache
-        .get_or_build(&key, &description, &settings.reporter, |root| write(folder, &[], chip, root, settings))
+    let with = if adapter.is_some() { " with an adapter" } else { "" };
+    let description = format!("{}{with} for {chip}", model.display());
+    settings.cache.get_or_build(&key, &description, &settings.reporter, |root| {
+        write(folder, adapter, &[], chip, root, settings)
+    })
 }
 
-fn write(folder: &Path, texts: &[String], chip: Chip, root: &Path, settings: &Settings) -> Result<()> {
-    let (model, tokenizer) = (Pretrained::open(folder)?, Tokenizer::open(folder)?);
+fn write(
+    folder: &Path,
+    adapter: Option<&Adapter>,
+    texts: &[String],
+    chip: Chip,
+    root: &Path,
+    settings: &Settings,
+) -> Result<()> {
+    let (model, tokenizer) = (Pretrained::adapted(folder, adapter)?, Tokenizer::open(folder)?);
     let spec = Spec::new(&model.config);
     let canonical = |(name, graph)| Ok((name, canonicalize(&graph)?));
     let functions = decoder::functions(&model, &spec)?.into_iter().map(canonical).collect::<Result<_>>()?;

@@ -9,6 +9,7 @@ use anekit_runtime::{Session, Settings};
 use anekit_text::{GenerationDefaults, Tokenizer};
 use serde::Deserialize;
 
+use crate::adapter::{self, Adapter};
 use crate::checkpoint::Checkpoint;
 use crate::compile::{self, EMBEDDING_FILE, EMBEDDING_NAME};
 use crate::config::Config;
@@ -33,8 +34,14 @@ pub struct Score {
 
 impl LanguageModel {
     /// `model` is a Hub id, a checkpoint folder or a compiled folder.
-    pub fn load(model: &Path, context: Option<usize>, settings: &Settings) -> Result<Self> {
+    pub fn load(
+        model: &Path,
+        adapter: Option<&Path>,
+        context: Option<usize>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let compiled = CompiledFolder::exists_at(model).then(|| CompiledFolder::open(model)).transpose()?;
+        let adapter = open_adapter(adapter, model, settings)?;
         let devices = settings.open_devices(compiled.as_ref().map(|compiled| compiled.plan.chip))?;
         let folder = source::locate(model, &settings.reporter)?;
         // What is wrong with a model or a setting is said before the slow work of compiling.
@@ -54,11 +61,12 @@ impl LanguageModel {
 
         let decoder = match (compiled, devices.engine.chip()) {
             (Some(compiled), _) => compiled_decoder(&compiled, devices)?,
-            (None, Some(chip)) => {
-                compiled_decoder(&compile::cached(model, &folder, chip, settings)?, devices)?
-            }
+            (None, Some(chip)) => compiled_decoder(
+                &compile::cached(model, &folder, adapter.as_ref(), chip, settings)?,
+                devices,
+            )?,
             (None, None) => {
-                let model = Pretrained::open(&folder)?;
+                let model = Pretrained::adapted(&folder, adapter.as_ref())?;
                 let spec = Spec::new(&model.config);
                 Decoder::new(
                     Session::of_graphs(devices, decoder::functions(&model, &spec)?),
@@ -124,6 +132,21 @@ impl LanguageModel {
             None => Ok(()),
         }
     }
+}
+
+fn open_adapter(adapter: Option<&Path>, model: &Path, settings: &Settings) -> Result<Option<Adapter>> {
+    let place = model.display();
+    if model.join(adapter::CONFIG_FILE).exists() && !model.join("config.json").exists() {
+        let remedy = format!("name the model that it was trained on, and add --adapter {place}");
+        return Err(Error::invalid(format!("{place} is an adapter, not a model"), remedy));
+    }
+    if adapter.is_some() && CompiledFolder::exists_at(model) {
+        return Err(Error::invalid(
+            format!("{place} is compiled, so an adapter cannot change its weights"),
+            "name the Hub id or the checkpoint folder that it was compiled from",
+        ));
+    }
+    adapter.map(|adapter| Adapter::open(adapter, model, &settings.reporter)).transpose()
 }
 
 fn spec_of(compiled: &CompiledFolder) -> Result<Spec> {

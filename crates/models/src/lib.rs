@@ -1,5 +1,6 @@
 //! Language models: checkpoints, architectures, the decoder that drives their programs, and generation.
 
+mod adapter;
 mod checkpoint;
 mod compile;
 mod config;

@@ -18,10 +18,9 @@ pub enum Start {
 pub trait Weights {
     fn tensor(&mut self, b: &mut Builder, name: &str, shape: &[usize], start: Start) -> Result<Value>;
 
-    /// `x` times the matrix of the module `name`.
-    fn project(&mut self, b: &mut Builder, name: &str, x: Value, outputs: usize) -> Result<Value> {
-        let weight = self.tensor(b, &format!("{name}.weight"), &[outputs, b.ty(x).width()], Start::Random)?;
-        b.label(name).linear(x, weight, None)
+    /// Adds what an adapter makes of `x` to the `product` of the module `name`.
+    fn adapt(&mut self, _b: &mut Builder, _name: &str, _x: Value, product: Value) -> Result<Value> {
+        Ok(product)
     }
 }
 
@@ -41,7 +40,10 @@ pub struct Net<'a> {
 
 impl Net<'_> {
     pub fn linear(&mut self, name: &str, x: Value, outputs: usize, has_bias: bool) -> Result<Value> {
-        let product = self.weights.project(self.b, name, x, outputs)?;
+        let shape = [outputs, self.b.ty(x).width()];
+        let weight = self.weights.tensor(self.b, &format!("{name}.weight"), &shape, Start::Random)?;
+        let product = self.b.label(name).linear(x, weight, None)?;
+        let product = self.weights.adapt(self.b, name, x, product)?;
         if !has_bias {
             return Ok(product);
         }

@@ -5,6 +5,7 @@ use std::path::Path;
 use anekit_base::{Error, Result};
 use anekit_ir::{Builder, Constant, DType, Tensor, Value};
 
+use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::net::{Start, Weights};
@@ -30,6 +31,12 @@ impl Pretrained {
             )),
             None => Ok(Self { config, weights }),
         }
+    }
+
+    pub(crate) fn adapted(folder: &Path, adapter: Option<&Adapter>) -> Result<Self> {
+        let mut model = Self::open(folder)?;
+        adapter.map_or(Ok(()), |adapter| adapter.merge_into(&mut model))?;
+        Ok(model)
     }
 
     pub fn embedding(&self) -> Result<Tensor> {

@@ -47,6 +47,9 @@ pub struct Generate {
     /// The most tokens, prompt included [default: the model's limit]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
+    /// A LoRA adapter, from `train --lora` or peft
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
     #[command(flatten)]
     compute: Compute,
 }
@@ -59,11 +62,9 @@ impl Generate {
             Some(path) => files::read_text(path)?,
             None => self.prompt.clone().unwrap_or_default(),
         };
+        let adapted = set(self.compute.options(terminal), self.adapter.as_ref(), Options::adapter);
         let start = Instant::now();
-        let mut model = LanguageModel::load(
-            &self.model,
-            &set(self.compute.options(terminal), self.context, Options::context),
-        )?;
+        let mut model = LanguageModel::load(&self.model, &set(adapted, self.context, Options::context))?;
         let loading = start.elapsed();
 
         let prompt = if self.raw { Prompt::raw(text) } else { Prompt::user(text) };

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anekit::{DType, LanguageModel, Result, Tensor};
+use anekit::{DType, LanguageModel, Options, Result, Tensor};
 use anekit_base::files;
 use clap::Args;
 use serde_json::json;
 
-use super::Compute;
+use super::{Compute, set};
 use crate::terminal::Terminal;
 
 #[derive(Args)]
@@ -23,6 +23,9 @@ pub struct Score {
     /// Write the logits in fp32; row i predicts token i + 1
     #[arg(long, value_name = "OUT.npy")]
     logits: Option<PathBuf>,
+    /// A LoRA adapter, from `train --lora` or peft
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
     #[command(flatten)]
     compute: Compute,
 }
@@ -30,7 +33,8 @@ pub struct Score {
 impl Score {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
         let text = files::read_text(&self.file)?;
-        let mut model = LanguageModel::load(&self.model, &self.compute.options(terminal))?;
+        let options = set(self.compute.options(terminal), self.adapter.as_ref(), Options::adapter);
+        let mut model = LanguageModel::load(&self.model, &options)?;
         let mut tokens = model.tokenize(&text)?;
         tokens.truncate(self.max_tokens.unwrap_or(usize::MAX));
 

@@ -1,5 +1,6 @@
 //! The `anekit` command and the language-model path, as a user meets them.
 
+mod adapters;
 mod bad_input;
 mod cache;
 mod check;
@@ -10,7 +11,10 @@ mod doctor;
 mod downloads;
 mod generation;
 mod overflow;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod real_model;
 mod sandbox;
 #[cfg(feature = "stand-in")]
 mod stand_in;
+mod training;

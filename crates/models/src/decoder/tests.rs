@@ -50,7 +50,7 @@ fn load(name: &str, device: &str) -> (Decoder, TempDir) {
     }
     let (device, cache) = (device.parse().unwrap(), Cache::at(folder.path().join("cache")));
     let settings = Settings { device, threads: Some(1), cache, ..Settings::default() };
-    (LanguageModel::load(folder.path(), None, &settings).unwrap().decoder, folder)
+    (LanguageModel::load(folder.path(), None, None, &settings).unwrap().decoder, folder)
 }
 
 /// Feeds up to each row that the reference holds: gaps go as chunks, and neighbours one at a time.

@@ -2,6 +2,8 @@
 
 mod json_lines;
 mod shuffle;
+#[cfg(test)]
+mod tests;
 mod tokens;
 
 use std::ops::Range;

@@ -1,0 +1,183 @@
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::*;
+
+const TURNS: &str = "{% for turn in messages %}{{ turn.role[0] }}:{{ turn.content }}</s>{% endfor %}\
+                     {% if add_generation_prompt %}a:{% endif %}";
+
+fn fixture(relative: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(relative)
+}
+
+fn tokenizer(name: &str, template: &str) -> Tokenizer {
+    let (folder, saved) = (TempDir::new().unwrap(), fixture(&format!("../text/tests/fixtures/{name}.json")));
+    fs::copy(saved, folder.path().join("tokenizer.json")).unwrap();
+    fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    Tokenizer::open(folder.path()).unwrap()
+}
+
+/// The dataset and the notices. With no tokenizer the vocabulary is 100.
+fn open(
+    name: &str,
+    contents: &[u8],
+    tokenizer: Option<&Tokenizer>,
+    length: usize,
+) -> Result<(Dataset, String)> {
+    let (folder, notices) = (TempDir::new().unwrap(), Arc::new(Mutex::new(String::new())));
+    let (path, heard) = (folder.path().join(name), Arc::clone(&notices));
+    fs::write(&path, contents).unwrap();
+    let reporter = Reporter::new(move |event| {
+        if let Event::Notice(text) = event {
+            heard.lock().unwrap().push_str(text);
+        }
+    });
+    let dataset =
+        Dataset::open(&path, tokenizer, length, tokenizer.map_or(100, Tokenizer::vocabulary), &reporter)?;
+    Ok((dataset, notices.lock().unwrap().clone()))
+}
+
+fn packed(ids: impl IntoIterator<Item = u16>, length: usize) -> Result<Dataset> {
+    let bytes: Vec<u8> = ids.into_iter().flat_map(u16::to_le_bytes).collect();
+    Ok(open("data.bin", &bytes, None, length)?.0)
+}
+
+fn chat(question: &str, answer: &str) -> String {
+    let turn = |role, content| json!({ "role": role, "content": content });
+    format!("{}\n", json!({ "messages": [turn("user", question), turn("assistant", answer)] }))
+}
+
+#[track_caller]
+fn assert_refused<T>(outcome: Result<T>, words: &str) {
+    let error = outcome.err().expect("it should be refused");
+    assert!(error.cause().contains(words), "{error}");
+}
+
+#[test]
+fn short_or_invalid_token_files_are_refused() {
+    assert_refused(packed([], 8), "0 tokens, and a sequence length of 8 needs at least 9");
+    assert_refused(packed(0..8, 8), "8 tokens, and a sequence length of 8 needs at least 9");
+    assert_refused(open("data.bin", &[0; 19], None, 8), "odd, 19 bytes");
+    assert_refused(packed((0..50).map(|at| if at == 37 { 100 } else { 99 }), 8), "id 100 at position 37");
+
+    let mut single = packed(0..9, 8).unwrap();
+    assert!(single.split_off_validation().is_none());
+    let (inputs, targets) = (Vec::from_iter(0..8), Vec::from_iter((1..9).map(Some)));
+    assert_eq!(single.batch(3, 5, 2), Batch { inputs: inputs.repeat(2), targets: targets.repeat(2) });
+}
+
+#[test]
+fn each_epoch_has_every_row_once_however_it_is_divided() {
+    for rows in [1, 2, 3, 16, 17, 99] {
+        let data = packed(0..=rows as u16, 1).unwrap();
+        let stream = data.batch(7, 0, 3 * rows).inputs;
+        for epoch in stream.chunks(rows) {
+            assert_eq!(BTreeSet::from_iter(epoch).len(), rows);
+        }
+        assert_eq!([data.batch(7, 0, 2).inputs, data.batch(7, 2, 3 * rows - 2).inputs].concat(), stream);
+        if rows >= 16 {
+            assert!(stream[..rows] != stream[rows..2 * rows] && stream != data.batch(8, 0, 3 * rows).inputs);
+        }
+    }
+}
+
+#[test]
+fn validation_shares_no_token_with_training() {
+    let mut training = packed(0..100, 2).unwrap();
+    let validation = training.split_off_validation().unwrap();
+    let Batch { inputs, targets } = training.in_order(0, training.len());
+    assert_eq!(BTreeSet::from_iter(inputs), (0..94).collect());
+    assert_eq!(BTreeSet::from_iter(targets), (1..95).map(Some).collect());
+    let Batch { inputs, targets } = validation.in_order(0, 3);
+    assert_eq!(inputs[..4], [95, 96, 97, 98]);
+    assert_eq!(targets, [Some(96), Some(97), Some(98), Some(99), None, None]);
+    assert_eq!((training.tokens(), validation.tokens()), (95, 5));
+}
+
+#[test]
+fn the_loss_is_on_the_tokens_that_transformers_marks() {
+    let saved: Value = files::read_json(&fixture("tests/fixtures/replies.json")).unwrap();
+    let line = json!({ "messages": saved["messages"] }).to_string();
+    for case in saved["cases"].as_array().unwrap() {
+        let tokenizer = tokenizer(case["tokenizer"].as_str().unwrap(), case["template"].as_str().unwrap());
+        let [ids, mask]: [Vec<u32>; 2] =
+            ["ids", "mask"].map(|key| serde_json::from_value(case[key].clone()).unwrap());
+        let (data, notices) = open("chat.jsonl", line.as_bytes(), Some(&tokenizer), 200).unwrap();
+        let (batch, used) = (data.in_order(0, 1), data.longest());
+        let mut expected = Vec::from_iter((1..ids.len()).map(|at| (mask[at] == 1).then_some(ids[at])));
+        expected.resize(200, None);
+        assert_eq!((&batch.inputs[..used], &batch.targets), (&ids[..used], &expected), "{case}");
+        assert_eq!(
+            (data.with_length(0).in_order(0, 1).targets, notices),
+            (expected[..used].into(), "".into())
+        );
+    }
+}
+
+#[test]
+fn long_conversations_are_cut_and_counted() {
+    let (tokenizer, long) = (tokenizer("byte_level", TURNS), "x".repeat(40));
+    let lines = [chat("x", "y"), chat("x", &long), chat(&long, "y"), chat("y", &long)].concat();
+    let (data, notices) = open("chat.txt", lines.as_bytes(), Some(&tokenizer), 20).unwrap();
+    assert_eq!((data.len(), data.longest()), (3, 20));
+    assert!(notices.starts_with("2 conversation") && notices.contains("1 conversation"), "{notices}");
+    assert_refused(open("chat.jsonl", lines.as_bytes(), Some(&tokenizer), 3), "no reply begins");
+}
+
+#[test]
+fn documents_end_with_the_end_token_and_lose_nothing() {
+    let bytes = Tokenizer::of_bytes().unwrap();
+    let (data, _) = open("a.jsonl", b"{\"text\": \"abcde\"}\n\n{\"text\": \"f\"}", Some(&bytes), 3).unwrap();
+    let expected = [Some(98), Some(99), Some(100), Some(101), Some(257), None, Some(257), None, None];
+    assert_eq!(data.in_order(0, data.len()).targets, expected);
+}
+
+#[test]
+fn a_bad_line_is_named() {
+    let lines = [
+        (r#"{"text": "cut"#, "this is not valid JSON"),
+        (r#"{"prompt": "x"}"#, "it has neither"),
+        ("[1]", "it has neither"),
+        (r#"{"messages": [{"role": "user"}]}"#, r#"message 1: "content" is missing"#),
+        (r#"{"messages": [{"role": "user", "content": "x"}]}"#, "no message has the role"),
+        (r#"{"messages": [], "tools": [{}]}"#, r#""tools" is not implemented"#),
+    ];
+    let turns = tokenizer("byte_level", TURNS);
+    for (line, words) in lines {
+        let text = format!("{}\n{line}\n", chat("x", "y"));
+        assert_refused(open("a.jsonl", text.as_bytes(), Some(&turns), 20), &format!("line 3: {words}"));
+    }
+    let silent = tokenizer("byte_level", "{{ messages[0].content }}");
+    assert_refused(
+        open("a.jsonl", chat("x", "y").as_bytes(), Some(&silent), 20),
+        "drops or rewrites message 2",
+    );
+}
+
+#[test]
+fn the_fingerprint_follows_the_content_and_not_the_encoding() {
+    let bytes = Tokenizer::of_bytes().unwrap();
+    let of = |text: &str| open("a.txt", text.as_bytes(), Some(&bytes), 2).unwrap().0.fingerprint();
+    assert_eq!(of("one\ntwo\n"), of("\u{feff}one\r\ntwo\r\n"));
+    assert_ne!(of("one\ntwo\n"), of("one\ntwa\n"));
+}
+
+#[test]
+fn long_text_gives_the_same_tokens_in_pieces() {
+    let words = ["the ", "water", " ", "\n", "海の船", "🥖", "</s>", "harbour, "];
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut prose = |count| String::from_iter((0..count).map(|_| words[random.usize(..words.len())]));
+    // The run covers the first place where pieces would be joined.
+    let text = [prose(12_000), "海の船".repeat(2_000), prose(30_000)].concat();
+    for name in ["byte_level", "sentencepiece"] {
+        let tokenizer = tokenizer(name, "");
+        assert!(tokenizer.encode_long(&text).unwrap() == tokenizer.encode(&text).unwrap(), "{name}");
+    }
+    let bytes = Tokenizer::of_bytes().unwrap();
+    assert!(bytes.encode_long(&text).unwrap().into_iter().eq(text.bytes().map(u32::from)));
+}
