@@ -18,9 +18,10 @@ use anekit_ir::{DType, Graph, verify};
 pub use chip::Chip;
 pub use cut::cut;
 pub use forms::{Routes, attested_forms, attested_routes, form_of};
+pub use passes::{softmax_weights, split_attention};
 pub use plan::{Function, Placement, PortSpec, Step};
 pub use rules::{Effect, Finding, Remark, Rule, findings, review};
-pub use scaling::{Key as RangeKey, Ranges};
+pub use scaling::{Key as RangeKey, Ranges, accumulated_terms};
 
 /// Layers above which a decoder's program failed to run (ANEForge, pull request 254).
 pub const MOST_LAYERS_PER_PROGRAM: usize = 24;

@@ -24,6 +24,10 @@ impl Machine {
         Self { pool: Pool::new(threads), slots: Vec::new() }
     }
 
+    pub fn pool(&mut self) -> &mut Pool {
+        &mut self.pool
+    }
+
     /// Gets the memory for `executable` now, so that its first run is as fast as any.
     pub fn prepare(&mut self, executable: &Executable) -> Result<()> {
         self.make_room(&executable.slot_lengths)

@@ -7,6 +7,7 @@ mod plan;
 mod port;
 mod step;
 
+pub use anekit_kernels::Pool;
 pub use anekit_kernels::simd_name;
 pub use executable::{Executable, Machine, Observer};
 pub use mode::{Mode, Quirks};

@@ -139,6 +139,11 @@ impl Graph {
         counts
     }
 
+    pub fn relabelled(mut self, rename: impl Fn(&str) -> String) -> Self {
+        self.nodes.iter_mut().for_each(|node| node.label = rename(&node.label).into());
+        self
+    }
+
     /// Drops the nodes that no output depends on. Values keep their numbers.
     pub fn pruned(mut self) -> Self {
         let mut needed = vec![false; self.value_count()];

@@ -103,6 +103,7 @@ fn attend(
         right,
         gather: None,
         in_panels: false,
+        read_after: None,
         arithmetic: Arithmetic::Float,
         accumulate,
         left_key: None,

@@ -93,6 +93,9 @@ impl<'a> Shared<'a> {
     }
 }
 
+/// Where a matrix starts, and the floats from one row to the next. It serves only to prefetch.
+pub(crate) type Rows = (*const f32, usize);
+
 /// A rectangle of an output that belongs to one task.
 pub(crate) struct Block<'a> {
     out: Shared<'a>,
@@ -108,6 +111,11 @@ impl<'a> Block<'a> {
         let rows = 0..matrix.len() / width;
         // SAFETY: the block holds the only borrow of the matrix.
         unsafe { Shared::new(matrix).block(width, rows, columns) }
+    }
+
+    #[inline(always)]
+    pub fn lines(&self) -> Rows {
+        (self.out.start.wrapping_add(self.rows.start * self.width + self.columns.start), self.width)
     }
 
     #[inline(always)]

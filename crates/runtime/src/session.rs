@@ -1,6 +1,7 @@
 //! Runs a plan's functions: engine programs and host steps, joined by buffers.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -8,10 +9,11 @@ use anekit_base::{Error, ErrorKind, Result};
 use anekit_compiler::{Chip, Effect, Function, Placement, PortSpec, Step, findings};
 use anekit_ir::Graph;
 
-use crate::Port;
+use crate::cache::Key;
 use crate::call::{Call, LoadedStep};
 use crate::device::{Buffer, Device, Devices, Loaded, PortLayout, Source, lock};
-use crate::folder::CompiledFolder;
+use crate::folder::{Artifacts, CompiledFolder};
+use crate::{Port, Settings};
 
 /// By function and step, so that calls of one function share their programs.
 type Programs = HashMap<(String, usize), Weak<Loaded>>;
@@ -22,6 +24,7 @@ pub struct Session {
     functions: Arc<[Function<Source>]>,
     compiled_for: Option<Chip>,
     loaded: Arc<Mutex<Programs>>,
+    compiles: Arc<AtomicU64>,
     pub(crate) dispatches: Arc<AtomicU64>,
     pub(crate) host_bytes: Arc<AtomicU64>,
 }
@@ -37,6 +40,7 @@ impl Session {
             functions: functions.into(),
             compiled_for,
             loaded: Arc::default(),
+            compiles: Arc::default(),
             dispatches: Arc::default(),
             host_bytes: Arc::default(),
         }
@@ -44,6 +48,19 @@ impl Session {
 
     pub fn of_folder(devices: Devices, folder: &CompiledFolder) -> Result<Self> {
         Ok(Self::new(devices, folder.functions()?, Some(folder.plan.chip)))
+    }
+
+    /// A device reads its programs as MIL text, so they are written to the cache under `name`.
+    pub fn of_lowered(
+        devices: Devices,
+        (chip, functions): (Chip, &[Function<Graph>]),
+        name: &str,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let (artifacts, mut key) = (Artifacts::new(chip, functions, None)?, Key::new("artifacts"));
+        artifacts.digest(&mut key.0)?;
+        let (description, write) = (format!("{name} for {chip}"), |root: &Path| artifacts.write(root));
+        Self::of_folder(devices, &settings.cache.get_or_build(&key, &description, &settings.reporter, write)?)
     }
 
     /// Graphs that run as they are, on the processor.
@@ -63,6 +80,11 @@ impl Session {
 
     pub fn device(&self) -> &dyn Device {
         &*self.devices.engine
+    }
+
+    /// Programs handed to a device so far.
+    pub fn compiles(&self) -> u64 {
+        self.compiles.load(Ordering::Relaxed)
     }
 
     /// Evaluations of engine programs so far.
@@ -161,6 +183,7 @@ impl Session {
             }
         }
         let loaded = Arc::new(Loaded::new(device.compile(&step.program, step.peak.as_deref())?.load()?));
+        self.compiles.fetch_add(1, Ordering::Relaxed);
         *known = Arc::downgrade(&loaded);
         Ok(loaded)
     }

@@ -117,3 +117,24 @@ fn an_overflow_on_the_engine_is_named() {
     sandbox.succeeds("compile model.mil -o out");
     sandbox.fails("run out --input x=x.npy --input z=z.npy --device ane", 1, &["mul `p`", "120000"]);
 }
+
+#[test]
+fn each_route_trains_as_the_simulator_does() {
+    let sandbox = sandbox();
+    sandbox.write("data.txt", (0..200).map(|word| format!("w{} ", 3 + word * 7 % 60)).collect::<String>());
+    let losses = |device: &str, route: &str| {
+        let flags = format!("--steps 4 --seq-len 8 --batch 2 --json --device {device} --out out-{route}");
+        let mut command = sandbox.command(&format!("train model --data data.txt {flags}"));
+        let output = command.env("ANEKIT_ROUTE", route).output().unwrap();
+        assert!(output.status.success(), "{}", stderr(&output));
+        let lines =
+            serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().map(Result::unwrap);
+        lines
+            .filter(|line| line["device"].as_str().unwrap().starts_with(device))
+            .map(|line| line["loss"].clone())
+            .collect::<Vec<_>>()
+    };
+    let expected = losses("sim", "");
+    assert_eq!(expected.len(), 4);
+    ROUTES.iter().for_each(|route| assert_eq!(losses("ane", route), expected, "{route}"));
+}

@@ -4,7 +4,9 @@
 //! the parts' scores are joined, so a cache is read where it lies.
 
 use anekit_base::Result;
-use anekit_ir::{Builder, Call, Rewriter, Value};
+use anekit_ir::{Builder, Call, Graph, Op, Rewriter, Value, rewrite};
+
+use super::masks::finite_mask;
 
 /// The longest softmax that every chip takes.
 const MOST_SCORES: usize = 16384;
@@ -22,6 +24,20 @@ struct Partial {
     scores: Value,
     shares: Value,
     result: Value,
+}
+
+/// Decomposes a canonical graph's attention alone, so that each of its products can be scaled.
+pub fn split_attention(graph: &Graph) -> Result<Graph> {
+    rewrite(graph, |rewriter, node| {
+        if node.op != Op::Attention {
+            return Ok(None);
+        }
+        let call = graph.call(node);
+        let masks = rewriter.get_all(call.values("masks"));
+        let masks: Vec<Value> =
+            masks.into_iter().map(|mask| finite_mask(&mut rewriter.new, mask)).collect::<Result<_>>()?;
+        decompose(rewriter, call, &masks, &mut Vec::new()).map(super::one)
+    })
 }
 
 pub fn decompose(
@@ -80,8 +96,15 @@ fn attend(builder: &mut Builder, rows: Value, query_shape: &[usize], parts: &[Pa
     Ok(Partial { scores, shares, result: sum(builder, &terms)? })
 }
 
-/// Weighs each partial result by its part of the whole softmax. That part is `exp(top score)` over
-/// the top share, which needs no sum that could overflow.
+/// Each part's weight in a softmax over all of them, given the parts' top scores and top shares along
+/// the last axis. It is `exp(top score)` over the top share, which needs no sum that could overflow.
+pub fn softmax_weights(builder: &mut Builder, top_scores: Value, top_shares: Value) -> Result<Value> {
+    let relative = builder.softmax(top_scores, 3)?;
+    let masses = builder.real_div(relative, top_shares)?;
+    let total = builder.reduce_sum(masses, &[3], true)?;
+    builder.real_div(masses, total)
+}
+
 fn merge(builder: &mut Builder, partials: &[Partial]) -> Result<Value> {
     let mut tops = |pick: fn(&Partial) -> Value| {
         let tops: Vec<Value> = partials
@@ -91,10 +114,7 @@ fn merge(builder: &mut Builder, partials: &[Partial]) -> Result<Value> {
         builder.joined(&tops, 3)
     };
     let (top_scores, top_shares) = (tops(|partial| partial.scores)?, tops(|partial| partial.shares)?);
-    let relative = builder.softmax(top_scores, 3)?;
-    let masses = builder.real_div(relative, top_shares)?;
-    let total = builder.reduce_sum(masses, &[3], true)?;
-    let weights = builder.real_div(masses, total)?;
+    let weights = softmax_weights(builder, top_scores, top_shares)?;
     let term = |(index, partial): (usize, &Partial)| {
         let weight = builder.narrowed(weights, 3, index, 1)?;
         builder.mul(partial.result, weight)

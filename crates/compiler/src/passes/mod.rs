@@ -12,6 +12,7 @@ mod tiling;
 mod watch;
 mod workarounds;
 
+pub use attention::{softmax_weights, split_attention};
 pub use decompose::decompose;
 pub use expand::expand;
 pub use fold::fold_constants;

@@ -13,6 +13,7 @@ mod weights;
 
 pub use apply::apply;
 pub use ranges::{Key, Ranges};
+pub use roles::accumulated_terms;
 pub use solve::solve;
 pub use weights::WeightStatistics;
 

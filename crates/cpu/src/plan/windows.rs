@@ -79,8 +79,20 @@ impl Planner<'_> {
         };
         let (target, arithmetic) =
             ((1..).zip(pads).fold(Layout::dense(&shape), inside), self.mode.arithmetic());
+        let borders = (1..).zip(pads).flat_map(|(axis, &[before, after])| {
+            let border = |(begin, size)| Layout::dense(&shape).sliced(axis, begin, 1, size);
+            [(0, before), (shape[axis] - after, after)]
+                .into_iter()
+                .filter(|(_, size)| *size > 0)
+                .map(border)
+                .collect::<Vec<_>>()
+        });
+        let borders: Vec<[Layout; 2]> =
+            borders.map(|border| [Layout::dense(&[]).broadcast(&border.shape), border]).collect();
         let pad = move |pool: &mut kernels::Pool, views: &[View<'_>], out: &mut [f32]| {
-            out.fill(fill);
+            for [spread, border] in &borders {
+                kernels::copy(pool, Arithmetic::Float, View::new([fill].as_slice(), spread), border, out);
+            }
             let (last, from) = (target.shape.len() - 1, views[0]);
             // A few channels that lie apart are quicker to copy one by one.
             let step =

@@ -56,7 +56,7 @@ pub fn multiply<L: Lanes, const CHIP: bool>(
     out: &mut Block<'_>,
 ) {
     let (right, passes) = (product.right, product.right.rows.div_ceil(DEPTH));
-    packing.left.pack::<L, CHIP>(l, product, |row, pass| row * passes + pass);
+    packing.left.pack::<L, CHIP, DEPTH>(l, product, |row, pass| row * passes + pass);
     let mut sums = [Vector::splat(l, 0.0).1; MOST_LANES];
     for first in (0..right.columns).step_by(L::N) {
         let part = right.with_columns(first..right.columns.min(first + L::N));

@@ -93,6 +93,8 @@ pub(crate) struct Product<'a> {
     /// Whether each [`PANEL_WIDTH`] columns of `right` are a dense fp32 matrix of their own, one after
     /// another. For [`Arithmetic::Float`] only.
     pub in_panels: bool,
+    /// A matrix like the result that the caller will read next.
+    pub read_after: Option<crate::memory::Rows>,
     pub arithmetic: Arithmetic,
     /// Adds to the output instead of replacing it; for [`Arithmetic::Float`] only.
     pub accumulate: bool,
@@ -110,10 +112,12 @@ impl Product<'_> {
                 with_lanes!(simd, |l| dots::multiply::<_, true>(l, self, packing, out))
             }
             (false, Arithmetic::Float) => {
-                with_lanes!(simd, |l| tiles::multiply::<_, false>(l, self, packing, out))
+                with_lanes!(simd, |l| tiles::multiply::<_, false, { packing::LONG_DEPTH }>(
+                    l, self, packing, out
+                ))
             }
             (false, Arithmetic::Chip) => {
-                with_lanes!(simd, |l| tiles::multiply::<_, true>(l, self, packing, out))
+                with_lanes!(simd, |l| tiles::multiply::<_, true, { packing::DEPTH }>(l, self, packing, out))
             }
         }
     }
@@ -154,6 +158,7 @@ pub fn matmul(pool: &mut Pool, arithmetic: Arithmetic, left: View<'_>, right: Vi
                 right: Matrix::of(right, batch).with_columns(columns.clone()),
                 gather: None,
                 in_panels: false,
+                read_after: None,
                 arithmetic,
                 accumulate: false,
                 left_key: Some(left_key),

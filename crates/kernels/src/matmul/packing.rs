@@ -1,21 +1,29 @@
 //! Copies operands into the order and form in which the inner loops read them.
 
 use super::{Matrix, PANEL_WIDTH, Product};
-use crate::Format;
 use crate::mac::Factor;
 use crate::memory::Floats;
 use crate::simd::{Lanes, MOST_LANES, Vector};
+use crate::{Elements, Format};
 
 /// Terms per pass over a tile. Short passes keep the bound of the chip's fast form small.
 pub const DEPTH: usize = 64;
+/// The same in fp32, where a longer pass spares loads and stores of the sums.
+pub const LONG_DEPTH: usize = 192;
 /// Vectors across a panel.
 pub const ACROSS: usize = 2;
 
-/// [`DEPTH`] rows of the right matrix, [`ACROSS`] vectors wide.
+/// One pass's rows of the right matrix, [`ACROSS`] vectors wide.
 #[repr(align(64))]
-pub struct Panel(pub [f32; DEPTH * ACROSS * MOST_LANES]);
+pub struct Panel([f32; LONG_DEPTH * ACROSS * MOST_LANES]);
 
-/// The left matrix in stretches of [`DEPTH`], padded with zeros.
+impl Default for Panel {
+    fn default() -> Self {
+        Self([0.0; LONG_DEPTH * ACROSS * MOST_LANES])
+    }
+}
+
+/// The left matrix in stretches of one pass, padded with zeros to a multiple of [`DEPTH`].
 #[derive(Default)]
 pub struct Left {
     key: Option<usize>,
@@ -30,6 +38,7 @@ pub struct Left {
 #[derive(Default)]
 pub struct Packing {
     pub left: Left,
+    pub panel: Panel,
     pub sums: Floats,
     pub bounds: Floats,
 }
@@ -42,14 +51,14 @@ impl Packing {
 
     /// Makes room for an fp32 left matrix now, so that smaller ones never allocate.
     pub fn reserve(&mut self, rows: usize, depth: usize) {
-        self.left.values.first(rows * depth.next_multiple_of(DEPTH));
+        self.left.values.first(rows * depth.next_multiple_of(LONG_DEPTH));
     }
 }
 
 impl Left {
     /// Stretch `pass` of `row` goes to position `place(row, pass)`.
     #[inline(always)]
-    pub fn pack<L: Lanes, const CHIP: bool>(
+    pub fn pack<L: Lanes, const CHIP: bool, const STRETCH: usize>(
         &mut self,
         l: L,
         product: Product<'_>,
@@ -59,18 +68,24 @@ impl Left {
             return;
         }
         self.key = product.left_key;
-        let (left, passes) = (product.left, product.left.columns.div_ceil(DEPTH));
+        let (left, passes) = (product.left, product.left.columns.div_ceil(STRETCH));
         let (stretches, for_chip) = (left.rows * passes, usize::from(CHIP));
-        let values = self.values.first(stretches * DEPTH).as_chunks_mut::<DEPTH>().0;
-        let thresholds = self.thresholds.first(for_chip * stretches * DEPTH).as_chunks_mut::<DEPTH>().0;
+        let values = self.values.first(stretches * STRETCH).as_chunks_mut::<STRETCH>().0;
+        let thresholds = self.thresholds.first(for_chip * stretches * STRETCH).as_chunks_mut::<STRETCH>().0;
         let norms = self.norms.first(for_chip * stretches);
+        let is_transposed = product.gather.is_none() && left.row_stride == 1 && left.column_stride != 1;
+        let turned_rows = if is_transposed { left.rows / L::N * L::N } else { 0 };
+        turn(l, left.with_rows(0..turned_rows), values, &place);
         for row in 0..left.rows {
             let run = left.row(row);
             for pass in 0..passes {
                 let (at, mut squares) = (place(row, pass), Vector::splat(l, 0.0));
+                let filled = (left.columns - pass * STRETCH).next_multiple_of(DEPTH).min(STRETCH);
+                let stretch = &mut values[at][..filled];
                 match product.gather {
-                    Some(gather) => gather.copy_to(l, left.elements, row, pass * DEPTH, &mut values[at]),
-                    None => run.copy_to(l, pass * DEPTH, &mut values[at]),
+                    Some(gather) => gather.copy_to(l, left.elements, row, pass * STRETCH, stretch),
+                    None if row < turned_rows => {}
+                    None => run.copy_to(l, pass * STRETCH, stretch),
                 }
                 if CHIP {
                     for (values, thresholds) in
@@ -84,6 +99,31 @@ impl Left {
                     }
                     norms[at] = squares.sum().sqrt();
                 }
+            }
+        }
+    }
+}
+
+/// Fills the stretches of a matrix whose columns are contiguous, as in a weight's gradient, by squares.
+#[inline(always)]
+fn turn<L: Lanes, const STRETCH: usize>(
+    l: L,
+    left: Matrix<'_>,
+    values: &mut [[f32; STRETCH]],
+    place: &impl Fn(usize, usize) -> usize,
+) {
+    let (zero, Elements { format, bytes }) = (Vector::splat(l, 0.0).1, left.elements);
+    let mut square = [zero; MOST_LANES];
+    for first in (0..left.columns.next_multiple_of(DEPTH)).step_by(L::N) {
+        for row in (0..left.rows).step_by(L::N) {
+            for (column, vector) in (first..).zip(&mut square[..L::N]) {
+                let start = (column * left.column_stride + row) * format.size();
+                *vector =
+                    if column < left.columns { Vector::widen(l, format, &bytes[start..]).1 } else { zero };
+            }
+            l.transpose(&mut square);
+            for (lane, &vector) in square[..L::N].iter().enumerate() {
+                Vector(l, vector).store(&mut values[place(row + lane, first / STRETCH)][first % STRETCH..]);
             }
         }
     }
@@ -133,7 +173,7 @@ impl Panel {
     }
 }
 
-/// Up to [`DEPTH`] rows of [`ACROSS`] vectors: a packed panel, or part of one that was stored so.
+/// One pass's rows of [`ACROSS`] vectors: a packed panel, or part of one that was stored so.
 #[derive(Clone, Copy)]
 pub struct Weights<'a> {
     pub values: &'a [f32],
@@ -143,8 +183,11 @@ pub struct Weights<'a> {
 
 impl<'a> Weights<'a> {
     #[inline(always)]
-    pub fn rows<L: Lanes>(self, l: L) -> impl Iterator<Item = (usize, [Vector<L>; ACROSS])> + use<'a, L> {
-        let (depth, width) = (self.depth.min(DEPTH), ACROSS * L::N);
+    pub fn rows<L: Lanes, const MOST: usize>(
+        self,
+        l: L,
+    ) -> impl Iterator<Item = (usize, [Vector<L>; ACROSS])> + use<'a, L, MOST> {
+        let (depth, width) = (self.depth.min(MOST), ACROSS * L::N);
         assert!(
             self.stride <= PANEL_WIDTH && depth.saturating_sub(1) * self.stride + width <= self.values.len()
         );
@@ -162,7 +205,7 @@ impl<'a> Weights<'a> {
     #[inline(always)]
     pub fn norm<L: Lanes>(self, l: L) -> f32 {
         let mut squares = [Vector::splat(l, 0.0); ACROSS];
-        for (_, row) in self.rows(l) {
+        for (_, row) in self.rows::<L, DEPTH>(l) {
             for (squares, w) in squares.iter_mut().zip(row) {
                 *squares = squares.add_product(w, w);
             }

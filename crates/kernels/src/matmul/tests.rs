@@ -14,7 +14,7 @@ const SHAPES: [[usize; 4]; 7] = [
     [1, 131, 80, 32],
 ];
 
-/// Multiplies with the weights in each orientation, at an odd address.
+/// Multiplies with the operands in each orientation, at an odd address.
 fn products(
     arithmetic: Arithmetic,
     [batch, m, k, n]: [usize; 4],
@@ -30,12 +30,17 @@ fn products(
     let (left, by_column) = (Layout::dense(&[batch, m, k]), Layout::dense(&[batch, n, k]).transposed());
     let by_row: Vec<f32> = (0..w.len()).map(|position| View::new(w, &by_column).get(position)).collect();
     let mut results = Vec::new();
-    for (values, layout) in [(w, &by_column), (&by_row, &Layout::dense(&[batch, k, n]))] {
+    let turned = Layout::dense(&[batch, k, m]).transposed();
+    let x_turned: Vec<f32> =
+        (0..x.len()).map(|at| View::new(x, &left.clone().transposed()).get(at)).collect();
+    let (x, x_turned, dense) =
+        (View::new(x, &left), View::new(&x_turned[..], &turned), Layout::dense(&[batch, k, n]));
+    for (x, values, layout) in [(x, w, &by_column), (x, &by_row, &dense), (x_turned, &by_row, &dense)] {
         let bytes: Vec<u8> = [0].into_iter().chain(values.iter().flat_map(|&value| encode(value))).collect();
         for pool in &mut pools() {
             let mut out = vec![f32::NAN; batch * m * n];
             let right = View::new(Elements { format, bytes: &bytes[1..] }, layout);
-            matmul(pool, arithmetic, View::new(x, &left), right, &mut out);
+            matmul(pool, arithmetic, x, right, &mut out);
             results.push(out);
         }
     }

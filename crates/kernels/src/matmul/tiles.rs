@@ -1,10 +1,10 @@
 //! Products with many rows: a tile of sums stays in registers while a panel of weights passes by.
 
-use super::packing::{ACROSS, DEPTH, Packing, Panel, Weights};
+use super::packing::{ACROSS, Packing, Weights};
 use super::{Matrix, PANEL_WIDTH, Product, piece};
 use crate::mac::{self, FAST_BOUND, Factor, WIDE_BOUND};
-use crate::memory::Block;
-use crate::simd::{Ints, Lanes, MOST_LANES, Vector};
+use crate::memory::{Block, Rows};
+use crate::simd::{Ints, Lanes, Vector};
 
 /// Panels whose sums are kept at once, so that each stretch of the left matrix serves several.
 const GROUP: usize = 4;
@@ -17,7 +17,7 @@ enum Form {
 }
 
 /// One pass of a panel over some rows.
-struct Pass<'a> {
+struct Pass<'a, const DEPTH: usize> {
     values: &'a [[f32; DEPTH]],
     thresholds: &'a [[f32; DEPTH]],
     weights: Weights<'a>,
@@ -26,7 +26,7 @@ struct Pass<'a> {
 }
 
 #[inline(always)]
-pub fn multiply<L: Lanes, const CHIP: bool>(
+pub fn multiply<L: Lanes, const CHIP: bool, const DEPTH: usize>(
     l: L,
     product: Product<'_>,
     packing: &mut Packing,
@@ -34,9 +34,9 @@ pub fn multiply<L: Lanes, const CHIP: bool>(
 ) {
     let (rows, right, width) = (product.left.rows, product.right, ACROSS * L::N);
     let passes = right.rows.div_ceil(DEPTH);
-    packing.left.pack::<L, CHIP>(l, product, |row, pass| pass * rows + row);
+    packing.left.pack::<L, CHIP, DEPTH>(l, product, |row, pass| pass * rows + row);
     let left = &packing.left;
-    let mut panel = Panel([0.0; DEPTH * ACROSS * MOST_LANES]);
+    let panel = &mut packing.panel;
 
     for group in 0..right.columns.div_ceil(GROUP * width) {
         let columns = piece(group, GROUP * width, right.columns);
@@ -68,14 +68,20 @@ pub fn multiply<L: Lanes, const CHIP: bool>(
                     panel.pack(l, current);
                     panel.weights::<L>(current.rows)
                 };
-                let mut work = Pass {
+                let mut work = Pass::<DEPTH> {
                     values: &left.values.as_chunks().0[pass * rows..],
                     thresholds: if CHIP { &left.thresholds.as_chunks().0[pass * rows..] } else { &[] },
                     weights,
                     sums: &mut sums[index * rows * width..][..rows * width],
                 };
                 let upcoming = (next < passes * panels).then(|| part(next / panels, next % panels));
-                work.run::<L, CHIP>(l, norms, &mut bounds[index * rows..][..rows], upcoming);
+                let first = columns.start + index * width;
+                let results = [Some(out.lines()), product.read_after].map(|lines| {
+                    lines
+                        .filter(|_| pass + 1 == passes)
+                        .map(|(start, step)| (start.wrapping_add(first), step))
+                });
+                work.run::<L, CHIP>(l, norms, &mut bounds[index * rows..][..rows], upcoming, results);
             }
         }
         for row in 0..rows {
@@ -105,8 +111,9 @@ fn write<L: Lanes, const CHIP: bool>(l: L, sums: &[f32], accumulate: bool, out: 
     }
 }
 
-impl Pass<'_> {
-    /// Covers the rows with tiles, and meanwhile fetches the panel that comes next.
+impl<const DEPTH: usize> Pass<'_, DEPTH> {
+    /// Covers the rows with tiles, and meanwhile fetches the panel that comes next, and the same rows of
+    /// `results`.
     #[inline(always)]
     fn run<L: Lanes, const CHIP: bool>(
         &mut self,
@@ -114,6 +121,7 @@ impl Pass<'_> {
         norms: &[f32],
         bounds: &mut [f32],
         upcoming: Option<Matrix<'_>>,
+        results: [Option<Rows>; 2],
     ) {
         let panel_norm = if CHIP { self.weights.norm(l) } else { 1.0 };
         if panel_norm == 0.0 {
@@ -130,6 +138,13 @@ impl Pass<'_> {
         while row < rows {
             let height = if rows - row >= tallest { tallest } else { 1 << (rows - row).ilog2() };
             lines.fetch_share(l);
+            for (start, step) in results.into_iter().flatten() {
+                for row in row..row + height {
+                    for column in (0..ACROSS * L::N).step_by(16) {
+                        l.prefetch(start.wrapping_add(row * step + column).cast());
+                    }
+                }
+            }
             let form = if CHIP {
                 // By the Cauchy-Schwarz inequality, no column's magnitudes add up to more than this.
                 let (mut fast, mut idle) = (true, true);
@@ -162,18 +177,18 @@ impl Pass<'_> {
         if !CHIP {
             return l.enter(
                 #[inline(always)]
-                move || float_tile::<L, ROWS>(l, values, weights, sums),
+                move || float_tile::<L, ROWS, DEPTH>(l, values, weights, sums),
             );
         }
         let thresholds = &self.thresholds[row..][..ROWS];
         match form {
             Form::Wide => l.enter(
                 #[inline(always)]
-                move || wide_tile::<L, ROWS>(l, values, thresholds, weights, sums),
+                move || wide_tile::<L, ROWS, DEPTH>(l, values, thresholds, weights, sums),
             ),
             _ => l.enter(
                 #[inline(always)]
-                move || fast_tile::<L, ROWS>(l, values, thresholds, weights, sums),
+                move || fast_tile::<L, ROWS, DEPTH>(l, values, thresholds, weights, sums),
             ),
         }
     }
@@ -181,7 +196,7 @@ impl Pass<'_> {
 
 /// Folds the weights into a tile of sums, then hands each sum over with its place.
 #[inline(always)]
-fn sweep<L: Lanes, Sum: Copy, const ROWS: usize>(
+fn sweep<L: Lanes, Sum: Copy, const ROWS: usize, const DEPTH: usize>(
     l: L,
     weights: Weights<'_>,
     (zero, sums): (Sum, &mut [f32]),
@@ -189,7 +204,7 @@ fn sweep<L: Lanes, Sum: Copy, const ROWS: usize>(
     merge: impl Fn(Sum, Vector<L>) -> Vector<L>,
 ) {
     let mut tile = [[zero; ACROSS]; ROWS];
-    for (k, weights) in weights.rows(l) {
+    for (k, weights) in weights.rows::<L, DEPTH>(l) {
         for (row, sums) in tile.iter_mut().enumerate() {
             for (sum, w) in sums.iter_mut().zip(weights) {
                 *sum = add(*sum, row, k, w);
@@ -203,17 +218,17 @@ fn sweep<L: Lanes, Sum: Copy, const ROWS: usize>(
     }
 }
 
-type Stretches<'a> = &'a [[f32; DEPTH]];
+type Stretches<'a, const DEPTH: usize> = &'a [[f32; DEPTH]];
 
 #[inline(always)]
-fn float_tile<L: Lanes, const ROWS: usize>(
+fn float_tile<L: Lanes, const ROWS: usize, const DEPTH: usize>(
     l: L,
-    values: Stretches<'_>,
+    values: Stretches<'_, DEPTH>,
     weights: Weights<'_>,
     sums: &mut [f32],
 ) {
     let values = &values[..ROWS];
-    sweep::<L, _, ROWS>(
+    sweep::<L, _, ROWS, DEPTH>(
         l,
         weights,
         (Vector::splat(l, 0.0), sums),
@@ -230,15 +245,15 @@ fn factor<L: Lanes>(l: L, value: f32, threshold: f32) -> Factor<L> {
 }
 
 #[inline(always)]
-fn fast_tile<L: Lanes, const ROWS: usize>(
+fn fast_tile<L: Lanes, const ROWS: usize, const DEPTH: usize>(
     l: L,
-    values: Stretches<'_>,
-    thresholds: Stretches<'_>,
+    values: Stretches<'_, DEPTH>,
+    thresholds: Stretches<'_, DEPTH>,
     weights: Weights<'_>,
     sums: &mut [f32],
 ) {
     let (values, thresholds) = (&values[..ROWS], &thresholds[..ROWS]);
-    sweep::<L, _, ROWS>(
+    sweep::<L, _, ROWS, DEPTH>(
         l,
         weights,
         (mac::fast_zero(l), sums),
@@ -250,15 +265,15 @@ fn fast_tile<L: Lanes, const ROWS: usize>(
 }
 
 #[inline(always)]
-fn wide_tile<L: Lanes, const ROWS: usize>(
+fn wide_tile<L: Lanes, const ROWS: usize, const DEPTH: usize>(
     l: L,
-    values: Stretches<'_>,
-    thresholds: Stretches<'_>,
+    values: Stretches<'_, DEPTH>,
+    thresholds: Stretches<'_, DEPTH>,
     weights: Weights<'_>,
     sums: &mut [f32],
 ) {
     let (values, thresholds) = (&values[..ROWS], &thresholds[..ROWS]);
-    sweep::<L, _, ROWS>(
+    sweep::<L, _, ROWS, DEPTH>(
         l,
         weights,
         (Ints::splat(l, 0), sums),

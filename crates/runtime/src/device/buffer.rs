@@ -55,6 +55,18 @@ impl Buffer {
         write(&mut memory.bytes_mut()[span]);
     }
 
+    /// Shows all rows, with the layout that they have now.
+    pub fn read_all<R>(&self, read: impl FnOnce(PortLayout, &[u8]) -> R) -> R {
+        let (_idle, memory) = (self.wait_until_idle(), self.for_device());
+        read(memory.layout(), &memory.bytes()[self.counted(0..memory.layout().byte_len())])
+    }
+
+    pub fn write_all(&self, write: impl FnOnce(PortLayout, &mut [u8])) {
+        let (_idle, mut memory) = (self.wait_until_idle(), self.for_device_mut());
+        let layout = memory.layout();
+        write(layout, &mut memory.bytes_mut()[self.counted(0..layout.byte_len())]);
+    }
+
     /// Copies whole rows, given as (theirs, ours), from another buffer with rows like this one's.
     pub fn copy_rows(&self, other: &Self, rows: impl IntoIterator<Item = (usize, usize)>) {
         let width = self.layout().width;

@@ -54,6 +54,11 @@ impl Processor {
         Self { recorder: Some(recorder), ..self.clone() }
     }
 
+    /// Lends the threads, once no program is running on them.
+    pub fn with_pool<R>(&self, work: impl FnOnce(&mut anekit_cpu::Pool) -> R) -> R {
+        work(lock(&self.resources.machine).pool())
+    }
+
     pub fn read_model(&self, path: &Path, options: &ReadOptions) -> Result<Graph> {
         read_model(path, options, &self.resources.weights)
     }

@@ -1,0 +1,267 @@
+//! fp32 master weights with their gradients and moments, and their copies in device buffers.
+
+use std::ops::Range;
+
+use anekit_base::{Error, ErrorKind, Result};
+use anekit_ir::{DType, Tensor};
+use anekit_kernels::{AdamStep, Elements, Format};
+use anekit_runtime::device::{Buffer, Processor};
+
+use super::Use;
+use crate::export::Array;
+use crate::peers::Peers;
+
+/// Elements in one task: small enough that updated weights are still in the cache when they are copied.
+const CHUNK: usize = 1 << 14;
+const STATE_PREFIXES: [&str; 3] = ["weight.", "first_moment.", "second_moment."];
+
+enum Storage {
+    Frozen(Tensor),
+    /// The weights, two moments and the gradient; and an update that has yet to be applied.
+    Trained([Vec<f32>; 4], Option<AdamStep>),
+}
+
+struct Parameter {
+    name: String,
+    shape: Vec<usize>,
+    storage: Storage,
+    /// The rows of different copies do not overlap.
+    copies: Vec<(Range<usize>, Buffer)>,
+}
+
+pub struct Parameters {
+    host: Processor,
+    all: Vec<Parameter>,
+}
+
+impl Parameter {
+    fn width(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    fn read(&self, row: usize, out: &mut [f32]) {
+        match &self.storage {
+            Storage::Frozen(tensor) => tensor.read_f32(row * out.len(), out),
+            Storage::Trained([weights, ..], _) => {
+                out.copy_from_slice(&weights[row * out.len()..][..out.len()])
+            }
+        }
+    }
+
+    fn fill(&self, (rows, buffer): &(Range<usize>, Buffer)) {
+        let mut values = vec![0.0; self.width()];
+        buffer.write_all(|layout, bytes| {
+            for (own, row) in rows.clone().enumerate() {
+                self.read(row, &mut values);
+                layout.encode(&values, &mut bytes[layout.span(own, 0, layout.width)]);
+            }
+        });
+    }
+}
+
+impl Parameters {
+    pub fn new(host: Processor) -> Self {
+        Self { host, all: Vec::new() }
+    }
+
+    pub fn find(&self, name: &str) -> Option<usize> {
+        self.all.iter().position(|parameter| parameter.name == name)
+    }
+
+    pub fn add_frozen(&mut self, name: &str, tensor: Tensor) -> usize {
+        let shape = tensor.shape().to_vec();
+        self.add(name, shape, Storage::Frozen(tensor))
+    }
+
+    /// `start` sets the weights, which are zeros until then.
+    pub fn add_trained(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        start: impl FnOnce(&mut [f32]),
+    ) -> Result<usize> {
+        let zeros = || {
+            bytemuck::allocation::try_zeroed_vec(shape.iter().product()).map_err(|()| {
+                let cause = format!("there is not enough memory to train {name}, of shape {shape:?}");
+                Error::new(ErrorKind::System, cause, "train a smaller model, or only an adapter with --lora")
+            })
+        };
+        let mut arrays = [zeros()?, zeros()?, zeros()?, zeros()?];
+        start(&mut arrays[0]);
+        if !arrays[0].iter().fold(true, |all, weight: &f32| all & weight.is_finite()) {
+            return Err(Error::invalid(format!("{name} holds NaN or infinity"), "start from finite weights"));
+        }
+        Ok(self.add(name, shape.to_vec(), Storage::Trained(arrays, None)))
+    }
+
+    fn add(&mut self, name: &str, shape: Vec<usize>, storage: Storage) -> usize {
+        self.all.push(Parameter { name: name.into(), shape, storage, copies: Vec::new() });
+        self.all.len() - 1
+    }
+
+    pub fn is_trained(&self, parameter: usize) -> bool {
+        matches!(self.all[parameter].storage, Storage::Trained(..))
+    }
+
+    pub fn trained_count(&self) -> usize {
+        self.trained().map(|(_, [weights, ..])| weights.len()).sum()
+    }
+
+    pub fn whole(&self, parameter: usize) -> Use {
+        let own = &self.all[parameter];
+        Use { parameter, rows: 0..own.shape.iter().product::<usize>() / own.width() }
+    }
+
+    /// The device's copy of some rows; `fresh` makes the buffer if there is none yet.
+    pub(super) fn copy(&mut self, used: &Use, fresh: impl FnOnce() -> Result<Buffer>) -> Result<Buffer> {
+        let parameter = &mut self.all[used.parameter];
+        if let Some((_, buffer)) = parameter.copies.iter().find(|(rows, _)| *rows == used.rows) {
+            return Ok(buffer.clone());
+        }
+        let copy = (used.rows.clone(), fresh()?);
+        parameter.fill(&copy);
+        parameter.copies.push(copy.clone());
+        Ok(copy.1)
+    }
+
+    pub fn read_row(&mut self, parameter: usize, row: usize, out: &mut [f32]) {
+        self.refresh(parameter);
+        self.all[parameter].read(row, out);
+    }
+
+    /// The gradient so far, if the parameter is trained.
+    pub fn gradient(&mut self, parameter: usize) -> Option<&mut [f32]> {
+        self.refresh(parameter);
+        match &mut self.all[parameter].storage {
+            Storage::Trained([.., gradient], _) => Some(gradient),
+            Storage::Frozen(_) => None,
+        }
+    }
+
+    pub(super) fn add_gradient(&mut self, used: &Use, buffer: &Buffer, scale: f32) {
+        let host = self.host.clone();
+        let Some(gradient) = self.gradient(used.parameter) else { return };
+        buffer.read_all(|layout, bytes| {
+            let format = if layout.dtype == DType::Fp16 { Format::F16 } else { Format::F32 };
+            let (sums, rows) =
+                (&mut gradient[used.rows.start * layout.width..], CHUNK.div_ceil(layout.width));
+            let chunks = sums.chunks_mut(rows * layout.width).zip(bytes.chunks(rows * layout.row_bytes));
+            host.with_pool(|pool| {
+                pool.each(chunks, |vectors, (sums, bytes)| {
+                    for (sums, bytes) in sums.chunks_mut(layout.width).zip(bytes.chunks(layout.row_bytes)) {
+                        vectors.add_scaled(sums, Elements { format, bytes }, scale.recip());
+                    }
+                });
+            });
+        });
+    }
+
+    fn trained(&self) -> impl Iterator<Item = (&Parameter, &[Vec<f32>; 4])> {
+        self.all.iter().filter_map(|parameter| match &parameter.storage {
+            Storage::Trained(arrays, _) => Some((parameter, arrays)),
+            Storage::Frozen(_) => None,
+        })
+    }
+
+    pub(super) fn sum_gradients(&mut self, peers: &dyn Peers) -> Result<()> {
+        (0..self.all.len()).try_for_each(|index| self.gradient(index).map_or(Ok(()), |own| peers.sum(own)))
+    }
+
+    pub(super) fn clear_gradients(&mut self) {
+        (0..self.all.len()).for_each(|index| self.gradient(index).into_iter().for_each(|own| own.fill(0.0)));
+    }
+
+    pub(super) fn gradient_norm(&mut self) -> f64 {
+        self.refresh_all();
+        let chunks = self.trained().flat_map(|(_, [.., gradient])| gradient.chunks(CHUNK));
+        let mut sums: Vec<(&[f32], f64)> = chunks.map(|chunk| (chunk, 0.0)).collect();
+        let add = |vectors: anekit_kernels::Vectors, (chunk, sum): &mut (&[f32], f64)| {
+            *sum = vectors.sum_of_squares(chunk);
+        };
+        self.host.with_pool(|pool| pool.each(sums.iter_mut(), add));
+        sums.iter().map(|(_, sum)| sum).sum::<f64>().sqrt()
+    }
+
+    /// Each parameter is updated when it is next needed, while the engine runs the block before it.
+    /// Gains and biases do not decay.
+    pub(super) fn schedule(&mut self, step: AdamStep) {
+        for parameter in &mut self.all {
+            let weight_decay = if parameter.shape.len() > 1 { step.weight_decay } else { 0.0 };
+            if let Storage::Trained(_, pending) = &mut parameter.storage {
+                *pending = Some(AdamStep { weight_decay, ..step });
+            }
+        }
+    }
+
+    /// Applies the update that is pending, if one is.
+    pub(super) fn refresh(&mut self, parameter: usize) {
+        let (width, Parameter { storage, copies, .. }) =
+            (self.all[parameter].width(), &mut self.all[parameter]);
+        let Storage::Trained(arrays, pending) = storage else { return };
+        let Some(step) = pending.take() else { return };
+        let rows = CHUNK.div_ceil(width);
+        if copies.is_empty() {
+            let (len, update) =
+                (arrays[0].len(), |vectors: anekit_kernels::Vectors, own| vectors.adamw(step, own));
+            self.host.with_pool(|pool| pool.each(chunks(arrays, 0..len, CHUNK), update));
+        }
+        for (copied, buffer) in copies {
+            let own = chunks(arrays, copied.start * width..copied.end * width, rows * width);
+            buffer.write_all(|layout, bytes| {
+                let tasks = own.zip(bytes.chunks_mut(rows * layout.row_bytes));
+                self.host.with_pool(|pool| {
+                    pool.each(tasks, |vectors, ([weights, first, second, gradient], bytes)| {
+                        vectors.adamw(step, [weights, first, second, gradient]);
+                        for (row, values) in weights.chunks(width).enumerate() {
+                            layout.encode(values, &mut bytes[layout.span(row, 0, width)]);
+                        }
+                    });
+                });
+            });
+        }
+    }
+
+    fn refresh_all(&mut self) {
+        (0..self.all.len()).for_each(|parameter| self.refresh(parameter));
+    }
+
+    pub fn weights(&mut self) -> Vec<Array<'_>> {
+        self.arrays(&[""])
+    }
+
+    pub(super) fn state(&mut self) -> Vec<Array<'_>> {
+        self.arrays(&STATE_PREFIXES)
+    }
+
+    fn arrays(&mut self, prefixes: &[&str]) -> Vec<Array<'_>> {
+        self.refresh_all();
+        let mut all = Vec::new();
+        for (Parameter { name, shape, .. }, arrays) in self.trained() {
+            for (prefix, values) in prefixes.iter().zip(arrays) {
+                all.push(Array { name: format!("{prefix}{name}"), shape: shape.clone(), values });
+            }
+        }
+        all
+    }
+
+    pub(super) fn restore(&mut self, read: &dyn Fn(&str, &[usize]) -> Result<Tensor>) -> Result<()> {
+        self.refresh_all();
+        for parameter in &mut self.all {
+            let Storage::Trained(arrays, _) = &mut parameter.storage else { continue };
+            for (prefix, values) in STATE_PREFIXES.iter().zip(arrays) {
+                read(&format!("{prefix}{}", parameter.name), &parameter.shape)?.read_f32(0, values);
+            }
+            parameter.copies.iter().for_each(|copy| parameter.fill(copy));
+        }
+        Ok(())
+    }
+}
+
+fn chunks(
+    arrays: &mut [Vec<f32>; 4],
+    range: Range<usize>,
+    len: usize,
+) -> impl Iterator<Item = [&mut [f32]; 4]> + Send {
+    let mut parts = arrays.each_mut().map(|array| array[range.clone()].chunks_mut(len));
+    (0..range.len().div_ceil(len)).map(move |_| parts.each_mut().map(|part| part.next().unwrap_or_default()))
+}

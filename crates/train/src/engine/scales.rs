@@ -1,0 +1,111 @@
+//! Chooses a program's factors from the sizes that it last reported.
+
+use super::instrument::Site;
+use super::power_of_two_within;
+
+/// Sums of this mean magnitude lose about as much in the accumulator as in rounding to fp16.
+const MEAN_SUM: f32 = 1.0;
+/// An eighth of where sums and fp16 overflow.
+const LARGEST_SUM: f32 = 4096.0;
+const LARGEST_OPERAND: f32 = 8192.0;
+/// A thirty-second of fp16's range, since not every step of a backward graph is measured.
+pub const LARGEST_GRADIENT: f32 = 2048.0;
+/// A factor and its inverse are normal fp16 numbers.
+const LARGEST_FACTOR: f32 = 16384.0;
+/// Smaller sums are mostly the accumulator's rounding, and tell only that the true ones are no larger.
+const SMALLEST_SEEN: f32 = 1.0 / 4096.0;
+/// A run whose factor could have been this many times larger is repeated.
+const TOO_COARSE: f32 = 16.0;
+
+/// True magnitudes, whatever the scales were: three for each site as the program reports them, then the
+/// peak of all gradients. Zero stands for unknown.
+#[derive(Clone)]
+pub struct Sizes(pub Vec<f32>);
+
+#[derive(Clone)]
+pub struct Factors {
+    pub seed: f32,
+    /// What gradients are multiplied by within the program, and in its outputs.
+    pub gradient_scale: f32,
+    pub sites: Vec<f32>,
+}
+
+/// How a program's seeds arrive.
+#[derive(Clone, Copy)]
+pub struct Seeds {
+    pub scale: f32,
+    /// Whether the program may multiply them by a factor of its own.
+    pub are_adjustable: bool,
+}
+
+fn allowed(factor: f32) -> f32 {
+    match factor.is_finite() {
+        true => power_of_two_within(factor).clamp(LARGEST_FACTOR.recip(), LARGEST_FACTOR),
+        false => 1.0,
+    }
+}
+
+impl Factors {
+    fn scale_at(&self, site: &Site) -> f32 {
+        if site.is_gradient { self.gradient_scale } else { 1.0 }
+    }
+
+    /// After an overflow, which hides the sizes that would say by how much.
+    pub fn lower(&mut self, sites: &[Site], seeds: Seeds) {
+        const STEP: f32 = 32.0;
+        if seeds.are_adjustable {
+            self.seed = allowed(self.seed / STEP);
+            self.gradient_scale = seeds.scale * self.seed;
+        }
+        let unaffected =
+            self.sites.iter_mut().zip(sites).filter(|(_, site)| !(site.is_gradient && seeds.are_adjustable));
+        unaffected.for_each(|(factor, _)| *factor = allowed(*factor / STEP));
+    }
+
+    pub fn are_much_finer_than(&self, used: &Self, sites: &[Site]) -> bool {
+        let totals = |factors: &Self, site: usize| factors.sites[site] * factors.scale_at(&sites[site]);
+        self.seed >= TOO_COARSE * TOO_COARSE * used.seed
+            || (0..sites.len()).any(|site| totals(self, site) >= TOO_COARSE * totals(used, site))
+    }
+}
+
+impl Sizes {
+    pub fn unknown(sites: &[Site]) -> Self {
+        Self(vec![0.0; 3 * sites.len() + 1])
+    }
+
+    /// `reported` is the output of a run with `used`.
+    pub fn measured(reported: &[f32], used: &Factors, sites: &[Site]) -> Self {
+        let (of_sites, others) = reported.split_at(3 * sites.len());
+        let mut gradient = others.iter().copied().fold(0.0, f32::max);
+        let mut sizes = Vec::with_capacity(of_sites.len() + 1);
+        for ((&[operand, peak, mean], site), factor) in
+            of_sites.as_chunks().0.iter().zip(sites).zip(&used.sites)
+        {
+            if site.is_gradient {
+                gradient = gradient.max(operand).max(if site.output.is_none() { peak / factor } else { 0.0 });
+            }
+            let floor = if operand > 0.0 { SMALLEST_SEEN } else { 0.0 };
+            let own = [operand, peak.max(floor) / factor, mean.max(floor) / factor];
+            sizes.extend(own.map(|size| size / used.scale_at(site)));
+        }
+        sizes.push(gradient / used.gradient_scale);
+        Self(sizes)
+    }
+
+    pub fn gradient_peak(&self) -> f32 {
+        self.0[self.0.len() - 1]
+    }
+
+    pub fn factors(&self, sites: &[Site], seeds: Seeds) -> Factors {
+        let fitting = allowed(LARGEST_GRADIENT / (self.gradient_peak() * seeds.scale));
+        let seed = if seeds.are_adjustable { fitting } else { 1.0 };
+        let mut factors = Factors { seed, gradient_scale: seeds.scale * seed, sites: Vec::new() };
+        let factor = |(&[operand, peak, mean], site): (&[f32; 3], &Site)| {
+            let room = (MEAN_SUM / mean).min(LARGEST_SUM / peak).min(LARGEST_OPERAND / operand);
+            allowed(room / factors.scale_at(site))
+        };
+        factors.sites = self.0.as_chunks().0.iter().zip(sites).map(factor).collect();
+        factors
+    }
+}

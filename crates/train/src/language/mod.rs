@@ -1,0 +1,179 @@
+//! Trains a language model. The host looks embeddings up; the rest of a step is on the device.
+
+mod blocks;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+use std::path::Path;
+
+use anekit_base::{Event, Result};
+use anekit_ir::Tensor;
+use anekit_models::{Config, Pretrained, Start};
+use anekit_runtime::{Port, Settings};
+
+use self::blocks::{SUMMARY, TILE, Whole, targets_port};
+use self::weights::Supply;
+use crate::data::Batch;
+use crate::engine::{AdamW, Network, Outcome, Parameters, diverged, port};
+use crate::export::Array;
+use crate::peers::Peers;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lora {
+    pub rank: usize,
+    pub alpha: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    pub sequences: usize,
+    pub length: usize,
+    pub lora: Option<Lora>,
+    pub seed: u64,
+    pub optimizer: AdamW,
+}
+
+pub struct LanguageTrainer {
+    network: Network,
+    embedding: usize,
+    /// The targets that the head's buffers hold.
+    marked: Vec<Option<u32>>,
+    row: Vec<f32>,
+    scales: Vec<f32>,
+}
+
+impl LanguageTrainer {
+    /// Without a folder of weights, they start at random.
+    pub fn new(config: &Config, weights: Option<&Path>, setup: &Setup, settings: &Settings) -> Result<Self> {
+        let (devices, pretrained) =
+            (settings.open_devices(None)?, weights.map(Pretrained::open).transpose()?);
+        settings.reporter.send(Event::Working(&format!("preparing to train on {}", devices.engine.name())));
+        let mut supply = Supply {
+            parameters: Parameters::new(devices.host.clone()),
+            pretrained: pretrained.as_ref(),
+            lora: setup.lora,
+            spread: config.initial_spread,
+            random: fastrand::Rng::with_seed(setup.seed),
+        };
+        let embedding =
+            supply.parameter(config.embedding_name(), &[config.vocabulary, config.width], Start::Random)?;
+        let (whole, tokens) = (Whole::new(config, setup), setup.sequences * setup.length);
+        let layers = (0..config.layers).map(|index| blocks::layer(config, &mut supply, &whole, index));
+        let mut blocks: Vec<_> = layers.collect::<Result<_>>()?;
+        blocks.push(blocks::head(config, &mut supply, tokens)?);
+        let network = Network::new(blocks, supply.parameters, setup.optimizer, devices, settings)?;
+        let (marked, row) = (vec![None; tokens], vec![0.0; config.width]);
+        Ok(Self { network, embedding, marked, row, scales: Vec::new() })
+    }
+
+    pub fn device(&self) -> String {
+        self.network.session().device().name()
+    }
+
+    pub fn compiles(&self) -> u64 {
+        self.network.session().compiles()
+    }
+
+    pub fn engine_flop_share(&self) -> f64 {
+        self.network.engine_flop_share
+    }
+
+    pub fn trained_count(&self) -> usize {
+        self.network.parameters.trained_count()
+    }
+
+    /// The trained weights, under their names in a checkpoint.
+    pub fn weights(&mut self) -> Vec<Array<'_>> {
+        self.network.parameters.weights()
+    }
+
+    pub fn state(&mut self) -> Vec<Array<'_>> {
+        self.network.state(&mut self.scales)
+    }
+
+    pub fn restore(&mut self, read: &dyn Fn(&str, &[usize]) -> Result<Tensor>) -> Result<()> {
+        self.network.restore(read)
+    }
+
+    /// One update from this rank's batches. The loss is the mean over the targets of all ranks.
+    pub fn step(&mut self, batches: &[Batch], rate: f32, peers: &dyn Peers) -> Result<Outcome> {
+        let mut targets = [batches.iter().flat_map(|batch| batch.targets.iter().flatten()).count() as f32];
+        peers.sum(&mut targets)?;
+        let (weight, mut total) = (targets[0].max(1.0).recip(), 0.0);
+        for batch in batches {
+            self.load(batch)?;
+            self.network.forward()?;
+            match self
+                .network
+                .backward(weight, |network, scale| write_seeds(network, batch, weight * scale))?
+            {
+                Some(scale) => self.scatter(batch, scale),
+                // The overflow may have left the loss unfinished.
+                None => self.network.predict()?,
+            }
+            total += self.summed_loss(batch)?;
+        }
+        let mut loss = [(total * f64::from(weight)) as f32];
+        peers.sum(&mut loss)?;
+        Ok(Outcome {
+            loss: loss[0].into(),
+            targets: targets[0] as usize,
+            ..self.network.update(rate, peers)?
+        })
+    }
+
+    /// The summed loss, and the number of targets.
+    pub fn evaluate(&mut self, batch: &Batch) -> Result<(f64, usize)> {
+        self.load(batch)?;
+        self.network.predict()?;
+        Ok((self.summed_loss(batch)?, batch.targets.iter().flatten().count()))
+    }
+
+    fn load(&mut self, batch: &Batch) -> Result<()> {
+        let input = present(self.network.bottom_port(port::INPUT)).clone();
+        self.network.on_host(|parameters| {
+            batch.inputs.iter().enumerate().try_for_each(|(position, &token)| {
+                parameters.read_row(self.embedding, token as usize, &mut self.row);
+                input.write_row(position, 0, &self.row)
+            })
+        })?;
+        for (position, (marked, &target)) in self.marked.iter_mut().zip(&batch.targets).enumerate() {
+            for (token, value) in [(std::mem::replace(marked, target), 0.0), (target, 1.0)] {
+                let Some(token) = token.map(|token| token as usize) else { continue };
+                let tile = present(self.network.top_port(&targets_port(token / TILE)));
+                tile.write_row(position, token % TILE, &[value])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds each position's gradient to its token's row of the embedding.
+    fn scatter(&mut self, batch: &Batch, scale: f32) {
+        let arriving = present(self.network.bottom_port(&port::gradient(port::INPUT))).clone();
+        let Some(gradient) = self.network.parameters.gradient(self.embedding) else { return };
+        for (position, &token) in batch.inputs.iter().enumerate() {
+            arriving.read_row(position, &mut self.row);
+            let sums = &mut gradient[token as usize * self.row.len()..];
+            sums.iter_mut().zip(&self.row).for_each(|(sum, term)| *sum += term / scale);
+        }
+    }
+
+    fn summed_loss(&self, batch: &Batch) -> Result<f64> {
+        let summary = present(self.network.top_port(SUMMARY)).read()?;
+        let (width, summary) = (summary.ty().width(), summary.to_f32());
+        let counted = summary.chunks(width).zip(&batch.targets).filter(|(_, target)| target.is_some());
+        let total: f64 = counted.map(|(row, _)| blocks::loss(row)).sum();
+        if total.is_finite() { Ok(total.max(0.0)) } else { Err(diverged("the loss")) }
+    }
+}
+
+fn write_seeds(network: &Network, batch: &Batch, weight: f32) -> Result<()> {
+    let seeds = present(network.top_port(port::SEED));
+    let mut weights = batch.targets.iter().map(|target| target.map_or(0.0, |_| weight)).enumerate();
+    weights.try_for_each(|(position, weight)| seeds.write_row(position, 0, &[weight]))
+}
+
+fn present(port: Option<&Port>) -> &Port {
+    port.expect("a language model's blocks read all their ports")
+}
