@@ -54,12 +54,13 @@ const PREFACE: &str = "# Ops
 
 These are the MIL ops that anekit reads and runs. Any other op, and any attribute value that is not
 implemented, is refused by name. [`check`](check.md) says which of a model's ops go to the engine.
-Optional operands are in italics, with their default if they have one.
+Optional operands are in italics, with their default if they have one. A tick marks the ops that
+[gradients](graphs.md) pass through.
 
 <!-- Made from crates/ir/src/ops by `ANEKIT_UPDATE=1 cargo test --test formats the_op_table`. -->
 
-| Op | Operands | Result |
-|---|---|---|
+| Op | Operands | Result | Gradient |
+|---|---|---|---|
 ";
 
 fn describe(slot: &Slot) -> String {
@@ -76,12 +77,13 @@ fn describe(slot: &Slot) -> String {
 
 #[test]
 fn the_op_table_in_the_docs_is_current() {
-    let mut schemas: Vec<_> = Op::ALL.iter().filter(|op| !op.is_composite()).map(|op| op.schema()).collect();
-    schemas.sort_by_key(|schema| schema.name);
+    let mut ops: Vec<_> = Op::ALL.iter().filter(|op| !op.is_composite()).collect();
+    ops.sort_by_key(|op| op.name());
     let mut page = String::from(PREFACE);
-    for schema in schemas {
+    for op in ops {
+        let (schema, tick) = (op.schema(), if op.has_gradient() { "✓" } else { "" });
         let operands = schema.slots.iter().map(describe).collect::<Vec<_>>().join(", ");
-        page += &format!("| `{}` | {operands} | {} |\n", schema.name, schema.doc.trim().replace('|', "\\|"));
+        page += &format!("| `{op}` | {operands} | {} | {tick} |\n", schema.doc.trim().replace('|', "\\|"));
     }
     let path = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/ops.md");
     if std::env::var_os("ANEKIT_UPDATE").is_some() {
