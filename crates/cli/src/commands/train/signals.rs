@@ -1,0 +1,46 @@
+//! Ctrl-C and SIGTERM as requests to stop after the step.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use anekit::{Error, ErrorKind, Result};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::flag;
+
+pub struct Signals {
+    /// Whether each of Ctrl-C and SIGTERM ends the process as it usually does.
+    at_once: [Arc<AtomicBool>; 2],
+    received: Arc<AtomicUsize>,
+}
+
+impl Signals {
+    /// Until [`Signals::defer`] there is nothing to save, so both signals end the process.
+    pub fn install() -> Result<Self> {
+        let signals = Self { at_once: [(); 2].map(|()| Arc::new(true.into())), received: Arc::default() };
+        signals.register().map_err(|error| {
+            Error::new(ErrorKind::System, format!("cannot listen for Ctrl-C: {error}"), "try again")
+        })?;
+        Ok(signals)
+    }
+
+    fn register(&self) -> std::io::Result<()> {
+        for (signal, at_once) in [SIGINT, SIGTERM].into_iter().zip(&self.at_once) {
+            flag::register_conditional_default(signal, at_once.clone())?;
+            flag::register_usize(signal, self.received.clone(), signal as usize)?;
+        }
+        // Only Ctrl-C insists by coming twice: launchers send SIGTERM to a process and again to its group.
+        flag::register(SIGINT, self.at_once[0].clone())?;
+        // With a handler, a limit on file size is an error of the write and not the end of the process.
+        flag::register(SIGXFSZ, Arc::default()).map(drop)
+    }
+
+    pub fn defer(&self) {
+        if self.received().is_none() {
+            self.at_once.iter().for_each(|at_once| at_once.store(false, Ordering::SeqCst));
+        }
+    }
+
+    pub fn received(&self) -> Option<u8> {
+        Some(self.received.load(Ordering::SeqCst) as u8).filter(|&signal| signal != 0)
+    }
+}

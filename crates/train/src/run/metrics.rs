@@ -1,0 +1,93 @@
+//! `metrics.jsonl`, and the plot that is drawn from it.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anekit_base::{Error, Result, files};
+use serde::Deserialize;
+
+use super::plot::{Line, Plot};
+use super::report::Step;
+
+const METRICS_FILE: &str = "metrics.jsonl";
+const PLOT_FILE: &str = "loss.svg";
+
+#[derive(Deserialize)]
+struct Losses {
+    step: u64,
+    loss: Option<f64>,
+    validation_loss: Option<f64>,
+}
+
+#[derive(Default)]
+struct Curves {
+    training: Vec<(f64, f64)>,
+    validation: Vec<(f64, f64)>,
+}
+
+impl Curves {
+    fn add(&mut self, Losses { step, loss, validation_loss }: Losses) {
+        self.training.extend(loss.map(|loss| (step as f64, loss)));
+        self.validation.extend(validation_loss.map(|loss| (step as f64, loss)));
+    }
+}
+
+pub struct Metrics {
+    path: PathBuf,
+    file: File,
+    curves: Curves,
+}
+
+impl Metrics {
+    /// Starts the file in `out` with the lines of the one in `earlier`, up to the step `last`.
+    pub fn open(out: &Path, earlier: &Path, last: u64) -> Result<Self> {
+        let (path, earlier) = (out.join(METRICS_FILE), earlier.join(METRICS_FILE));
+        let mut bytes = match fs::read(&earlier) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            read => read.map_err(|error| Error::io("read", &earlier, &error))?,
+        };
+        // A power cut can leave zeros after the last lines that reached the disk.
+        if bytes.starts_with(b"{\"") {
+            bytes.retain(|&byte| byte != 0);
+        }
+        let text = files::decode_text(bytes).map_err(|error| error.within(earlier.display()))?;
+        let (mut kept, mut curves) = (String::new(), Curves::default());
+        for line in text.lines() {
+            if let Some(losses) = serde_json::from_str::<Losses>(line).ok().filter(|line| line.step <= last) {
+                kept.extend([line, "\n"]);
+                curves.add(losses);
+            }
+        }
+        files::write_atomically(&path, |file| file.write_all(kept.as_bytes()))?;
+        let file =
+            File::options().append(true).open(&path).map_err(|error| Error::io("write", &path, &error))?;
+        Ok(Self { path, file, curves })
+    }
+
+    pub fn add(&mut self, step: &Step) -> Result<()> {
+        self.curves.add(Losses {
+            step: step.step,
+            loss: Some(step.loss),
+            validation_loss: step.validation_loss,
+        });
+        let line = step.to_json() + "\n";
+        self.file.write_all(line.as_bytes()).map_err(|error| Error::io("write", &self.path, &error))
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_all().map_err(|error| Error::io("write", &self.path, &error))
+    }
+
+    pub fn plot(&self, title: &str) -> Result<()> {
+        let lines = [
+            Line { name: "training", points: &self.curves.training },
+            Line { name: "validation", points: &self.curves.validation },
+        ];
+        let plot =
+            Plot { title, x_label: "step", y_label: "loss (nats a token)", x_is_whole: true, lines: &lines };
+        files::write_atomically(&self.path.with_file_name(PLOT_FILE), |file| {
+            file.write_all(plot.svg().as_bytes())
+        })
+    }
+}

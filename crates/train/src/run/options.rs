@@ -1,0 +1,153 @@
+//! What the user asks of a run.
+
+use std::path::PathBuf;
+
+use anekit_base::{Error, Result};
+use serde::Serialize;
+
+use crate::schedule::Schedule;
+
+/// What to train, on what, and how. A setting that is not given has its default, or in a resumed run
+/// the checkpoint's value. Errors name a setting by its flag in `anekit train`.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct RunOptions {
+    pub(super) out: PathBuf,
+    pub(super) resume: Option<PathBuf>,
+    pub(super) files: Files,
+    pub(super) choices: Choices,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Files {
+    pub model: Option<PathBuf>,
+    pub tokenizer: Option<PathBuf>,
+    pub data: Option<PathBuf>,
+    pub validation_data: Option<PathBuf>,
+}
+
+/// The fields of a `Recipe` that were given.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(super) struct Choices {
+    pub steps: Option<u64>,
+    pub seq_len: Option<usize>,
+    pub batch: Option<usize>,
+    pub accumulate: Option<usize>,
+    pub lr: Option<f64>,
+    #[serde(serialize_with = "by_name")]
+    pub schedule: Option<Schedule>,
+    pub warmup: Option<u64>,
+    pub weight_decay: Option<f64>,
+    pub clip: Option<f64>,
+    pub loss_scale: Option<f64>,
+    pub lora: Option<usize>,
+    pub from_scratch: Option<bool>,
+    pub seed: Option<u64>,
+    pub save_every: Option<u64>,
+    pub validate_every: Option<u64>,
+}
+
+fn by_name<S: serde::Serializer>(schedule: &Option<Schedule>, serializer: S) -> Result<S::Ok, S::Error> {
+    schedule.map(|schedule| schedule.to_string()).serialize(serializer)
+}
+
+macro_rules! setters {
+    ($group:ident: $($(#[$doc:meta])* $name:ident($type:ty) => $field:ident;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, value: $type) -> Self {
+            self.$group.$field = Some(value.into());
+            self
+        }
+    )*};
+}
+
+impl RunOptions {
+    /// A run that writes to the folder `out`, which must be new or empty unless the run is resumed.
+    pub fn new(out: impl Into<PathBuf>) -> Self {
+        Self { out: out.into(), ..Self::default() }
+    }
+
+    /// Continues from the checkpoint in `folder`, which is usually `out`. With none there yet, the
+    /// run starts from step 1.
+    pub fn resume(self, folder: impl Into<PathBuf>) -> Self {
+        Self { resume: Some(folder.into()), ..self }
+    }
+
+    setters! { files:
+        /// A Hub id or a checkpoint folder; from scratch also a config file, `tiny` or `stories110m`.
+        model(impl Into<PathBuf>) => model;
+        /// From scratch: where the tokenizer comes from, if not from the model.
+        tokenizer(impl Into<PathBuf>) => tokenizer;
+        /// Plain text, JSON Lines with `text` or `messages`, or 16-bit tokens in a `.bin` file.
+        data(impl Into<PathBuf>) => data;
+        /// Data for the validation loss. Without it, a part of the data is held out.
+        validation_data(impl Into<PathBuf>) => validation_data;
+    }
+
+    setters! { choices:
+        /// The number of the last optimizer step.
+        steps(u64) => steps;
+        /// Tokens in a sequence.
+        sequence_length(usize) => seq_len;
+        /// Sequences that go through the model together, on each rank.
+        batch(usize) => batch;
+        /// Batches whose gradients make one step.
+        accumulate(usize) => accumulate;
+        /// The peak learning rate.
+        learning_rate(f64) => lr;
+        /// How the learning rate goes on after the warm-up.
+        schedule(Schedule) => schedule;
+        /// Steps over which the learning rate rises to its peak.
+        warmup(u64) => warmup;
+        /// AdamW's weight decay.
+        weight_decay(f64) => weight_decay;
+        /// The largest norm of the gradient; 0 is no limit.
+        clip(f64) => clip;
+        /// The loss scale to start with.
+        loss_scale(f64) => loss_scale;
+        /// Trains a LoRA adapter of this rank, and leaves the model's own weights as they are.
+        lora(usize) => lora;
+        /// Starts from random weights.
+        from_scratch(bool) => from_scratch;
+        /// Decides the order of the data and any random weights.
+        seed(u64) => seed;
+        /// Steps between checkpoints; 0 saves only when the run ends. Without it, five minutes.
+        save_every(u64) => save_every;
+        /// Steps between validations; 0 is never, and holds no data out.
+        validate_every(u64) => validate_every;
+    }
+}
+
+impl Choices {
+    /// Refuses what is wrong for any model and data.
+    pub fn validate(&self) -> Result<()> {
+        let count = |value: Option<usize>| value.map(|value| value as f64);
+        let ranges = [
+            ("--steps", self.steps.map(|steps| steps as f64), 1.0, 1e9),
+            ("--seq-len", count(self.seq_len), 1.0, 65536.0),
+            ("--batch", count(self.batch), 1.0, 4096.0),
+            ("--accumulate", count(self.accumulate), 1.0, 4096.0),
+            ("--lr", self.lr, 0.0, 10.0),
+            ("--weight-decay", self.weight_decay, 0.0, 100.0),
+            ("--clip", self.clip, 0.0, 1e30),
+            ("--loss-scale", self.loss_scale, 1e-30, 1e38),
+            ("--lora", count(self.lora), 1.0, 1024.0),
+        ];
+        for (flag, value, least, most) in ranges {
+            if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {
+                let remedy = format!("give a number from {} to {}", short(least), short(most));
+                return Err(Error::invalid(format!("{flag} cannot be {}", short(value)), remedy));
+            }
+        }
+        if self.lora.is_some() && self.from_scratch == Some(true) {
+            let cause = "--lora adapts trained weights, and --from-scratch has none";
+            return Err(Error::invalid(cause, "leave one of them out"));
+        }
+        Ok(())
+    }
+}
+
+fn short(number: f64) -> String {
+    let (plain, scientific) = (number.to_string(), format!("{number:e}"));
+    if plain.len() <= scientific.len() + 3 { plain } else { scientific }
+}
