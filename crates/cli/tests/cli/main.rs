@@ -18,3 +18,4 @@ mod sandbox;
 #[cfg(feature = "stand-in")]
 mod stand_in;
 mod training;
+mod training_data;

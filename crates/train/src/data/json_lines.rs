@@ -140,7 +140,12 @@ fn message(json: &Value) -> Result<Message> {
         Some(text) => Ok(text.to_owned()),
         None => Err(Error::invalid(format!("{key:?} is missing or not a string"), FORMS)),
     };
-    Ok(Message { role: text("role")?, content: text("content")? })
+    let role = text("role")?;
+    // Such a reply would be read and never learnt.
+    if role != "assistant" && role.trim().eq_ignore_ascii_case("assistant") {
+        return Err(Error::invalid(format!("the role {role:?} is misspelt"), r#"write "assistant""#));
+    }
+    Ok(Message { role, content: text("content")? })
 }
 
 fn refuse_tools(json: &Value, key: &str) -> Result<()> {

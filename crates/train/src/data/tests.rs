@@ -143,6 +143,7 @@ fn a_bad_line_is_named() {
         (r#"{"text": "cut"#, "this is not valid JSON"),
         (r#"{"prompt": "x"}"#, "it has neither"),
         ("[1]", "it has neither"),
+        (r#"{"messages": [{"role": "Assistant", "content": "x"}]}"#, "message 1: the role"),
         (r#"{"messages": [{"role": "user"}]}"#, r#"message 1: "content" is missing"#),
         (r#"{"messages": [{"role": "user", "content": "x"}]}"#, "no message has the role"),
         (r#"{"messages": [], "tools": [{}]}"#, r#""tools" is not implemented"#),
