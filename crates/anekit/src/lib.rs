@@ -25,6 +25,8 @@ mod model;
 mod options;
 mod request;
 mod tensor;
+pub mod train;
+mod training_run;
 
 pub use anekit_base::{Error, ErrorKind, Event, Result};
 pub use anekit_compiler::Chip;

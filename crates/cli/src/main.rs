@@ -36,6 +36,8 @@ enum Command {
     Check(commands::Check),
     /// Write a model's engine programs, and all that running them needs, to a folder
     Compile(commands::Compile),
+    /// Train a language model: in full, with LoRA, or from scratch
+    Train(Box<commands::Train>),
     /// Test this machine's Neural Engine against the simulator, op by op
     Doctor(commands::Doctor),
     /// List or clear the cache of compiled models
@@ -64,6 +66,9 @@ fn main() -> ExitCode {
             return command.execute(&terminal).unwrap_or_else(|error| fail(&terminal, &error));
         }
         Command::Compile(command) => command.execute(&terminal),
+        Command::Train(command) => {
+            return command.execute(&terminal).unwrap_or_else(|error| fail(&terminal, &error));
+        }
         Command::Doctor(command) => {
             return command.execute(&terminal).unwrap_or_else(|error| fail(&terminal, &error));
         }

@@ -33,6 +33,11 @@ impl Progress {
         }
     }
 
+    /// On a terminal: lines that are redrawn in place, until something else is shown.
+    pub fn panel(&self, lines: String) {
+        self.begin("", "{msg}").set_message(lines);
+    }
+
     pub fn line(&self, text: &str) {
         self.clear();
         write_line(text);

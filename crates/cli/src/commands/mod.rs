@@ -8,6 +8,7 @@ mod generate;
 mod run;
 mod score;
 mod self_test;
+mod train;
 
 use std::str::FromStr;
 
@@ -22,6 +23,7 @@ pub use self::generate::Generate;
 pub use self::run::Run;
 pub use self::score::Score;
 pub use self::self_test::SelfTest;
+pub use self::train::Train;
 use crate::terminal::Terminal;
 
 /// The flags of every command that computes.

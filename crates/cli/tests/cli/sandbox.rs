@@ -197,7 +197,7 @@ impl Sandbox {
         let (name, rest) = line.split_once(' ').unwrap_or((line, ""));
         let device = match name {
             _ if line.contains("--device") => None,
-            "generate" | "score" | "run" => Some("--device=sim"),
+            "generate" | "score" | "run" | "train" => Some("--device=sim"),
             "compile" => Some("--device=sim:m4"),
             _ => None,
         };
