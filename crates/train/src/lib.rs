@@ -8,9 +8,9 @@ mod graph;
 mod language;
 mod mpi;
 pub mod origin;
+mod peers;
 pub mod run;
 pub mod schedule;
-mod peers;
 
 pub use engine::{AdamW, Outcome, Times};
 pub use graph::GraphTrainer;

@@ -41,11 +41,16 @@ fn two_ranks_are_one_with_twice_the_batch() {
 }
 
 #[test]
-fn ctrl_c_on_one_rank_stops_both_and_they_resume_bit_for_bit() {
+fn a_signal_to_one_rank_or_to_mpirun_stops_both_and_they_resume_bit_for_bit() {
     let sandbox = sandbox();
     let running = Running::start(mpirun(&sandbox, ["--schedule constant --out out --steps 100000"; 2]), 3);
     signal("INT", fs::read_to_string(sandbox.path("pid1")).unwrap().trim().parse().unwrap());
     assert_eq!(running.wait().code(), Some(143));
+    let running = Running::start(mpirun(&sandbox, ["--out out --resume"; 2]), 3);
+    signal("USR1", running.child.id());
+    assert!(!running.wait().success());
+    assert_eq!(sandbox.saved_step("out"), sandbox.metrics("out").len() as u64);
+
     let last = sandbox.saved_step("out") + 2;
     for flags in ["--out out --resume", "--schedule constant --out whole"] {
         steps(&mpirun(&sandbox, [&format!("{flags} --steps {last}"); 2]).output().unwrap());

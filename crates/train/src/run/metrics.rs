@@ -53,11 +53,16 @@ impl Metrics {
         }
         let text = files::decode_text(bytes).map_err(|error| error.within(earlier.display()))?;
         let (mut kept, mut curves) = (String::new(), Curves::default());
-        for line in text.lines() {
-            if let Some(losses) = serde_json::from_str::<Losses>(line).ok().filter(|line| line.step <= last) {
-                kept.extend([line, "\n"]);
-                curves.add(losses);
+        for line in text.split_inclusive('\n') {
+            match serde_json::from_str::<Losses>(line) {
+                Ok(losses) if losses.step > last => continue,
+                Ok(losses) => curves.add(losses),
+                // A kill has cut it short.
+                Err(error) if error.is_eof() && !line.ends_with('\n') => continue,
+                // The user's own line.
+                Err(_) => {}
             }
+            kept.extend([line.trim_end_matches('\n'), "\n"]);
         }
         files::write_atomically(&path, |file| file.write_all(kept.as_bytes()))?;
         let file =

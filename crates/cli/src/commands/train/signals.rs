@@ -1,22 +1,25 @@
-//! Ctrl-C and SIGTERM as requests to stop after the step.
+//! Signals as requests to stop after the step.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anekit::{Error, ErrorKind, Result};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
 use signal_hook::flag;
 
+/// `mpirun` passes SIGUSR1 on, and unlike the others does not follow it with a kill.
+const STOPPING: [i32; 3] = [SIGINT, SIGTERM, SIGUSR1];
+
 pub struct Signals {
-    /// Whether each of Ctrl-C and SIGTERM ends the process as it usually does.
-    at_once: [Arc<AtomicBool>; 2],
+    /// Whether each of [`STOPPING`] ends the process as it usually does.
+    at_once: [Arc<AtomicBool>; 3],
     received: Arc<AtomicUsize>,
 }
 
 impl Signals {
-    /// Until [`Signals::defer`] there is nothing to save, so both signals end the process.
+    /// Until [`Signals::defer`] there is nothing to save, so the signals end the process.
     pub fn install() -> Result<Self> {
-        let signals = Self { at_once: [(); 2].map(|()| Arc::new(true.into())), received: Arc::default() };
+        let signals = Self { at_once: STOPPING.map(|_| Arc::new(true.into())), received: Arc::default() };
         signals.register().map_err(|error| {
             Error::new(ErrorKind::System, format!("cannot listen for Ctrl-C: {error}"), "try again")
         })?;
@@ -24,7 +27,7 @@ impl Signals {
     }
 
     fn register(&self) -> std::io::Result<()> {
-        for (signal, at_once) in [SIGINT, SIGTERM].into_iter().zip(&self.at_once) {
+        for (signal, at_once) in STOPPING.into_iter().zip(&self.at_once) {
             flag::register_conditional_default(signal, at_once.clone())?;
             flag::register_usize(signal, self.received.clone(), signal as usize)?;
         }
