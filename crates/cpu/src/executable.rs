@@ -103,13 +103,24 @@ impl Executable {
     }
 
     /// Writes an output of the last run on `machine`, with its rows `row_bytes` apart.
-    pub fn store(&self, machine: &Machine, output: usize, row_bytes: usize, buffer: &mut [u8]) -> Result<()> {
-        let (layout, values) =
-            (PortLayout { row_bytes, ..self.outputs[output] }, self.result(machine, output));
+    pub fn store(
+        &self,
+        machine: &mut Machine,
+        output: usize,
+        row_bytes: usize,
+        buffer: &mut [u8],
+    ) -> Result<()> {
+        const TASK_ELEMENTS: usize = 1 << 15;
+        let layout = PortLayout { row_bytes, ..self.outputs[output] };
+        let (values, rows) =
+            (dense(&self.results[output], &machine.slots), TASK_ELEMENTS.div_ceil(layout.width));
         check_integers(layout.dtype, values)?;
-        for (row, values) in values.chunks_exact(layout.width).enumerate() {
-            layout.encode(values, &mut buffer[layout.span(row, 0, layout.width)]);
-        }
+        let tasks = values.chunks(rows * layout.width).zip(buffer.chunks_mut(rows * row_bytes));
+        machine.pool.each(tasks, |_, (values, bytes)| {
+            for (row, values) in values.chunks_exact(layout.width).enumerate() {
+                layout.encode(values, &mut bytes[layout.span(row, 0, layout.width)]);
+            }
+        });
         Ok(())
     }
 }

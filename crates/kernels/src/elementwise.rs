@@ -5,7 +5,7 @@ use std::ops::Range;
 use rten_vecmath::{ApproxGelu, Erf, Exp, Gelu, Sigmoid, Silu, Tanh};
 
 use crate::memory::Shared;
-use crate::simd::{Lanes, Run, Vector, with_lanes};
+use crate::simd::{Lanes, MOST_LANES, Run, Vector, with_lanes};
 use crate::walk::Walk;
 use crate::{Arithmetic, Format, Layout, Pool, View};
 
@@ -62,19 +62,22 @@ impl<const N: usize> Share<'_, N> {
             let mut done = 0;
             // The common case, fp32 that is contiguous or broadcast, without a decision per vector.
             if runs.iter().all(|run| run.elements.format == Format::F32 && run.stride <= 1) {
-                let mut repeated = [zero; N];
-                for (repeated, run) in repeated.iter_mut().zip(runs) {
-                    *repeated = zero.all(run.get(0));
-                }
-                for out in out.chunks_exact_mut(L::N) {
-                    for ((operand, run), repeated) in operands.iter_mut().zip(runs).zip(repeated) {
-                        *operand = match run.stride {
-                            0 => repeated,
-                            _ => Vector::widen(l, Format::F32, &run.elements.bytes[4 * done..]),
-                        };
-                    }
-                    function(operands).finish(arithmetic).store(out);
-                    done += L::N;
+                done = out.len() / L::N * L::N;
+                match arithmetic {
+                    Arithmetic::Float => map_whole(
+                        l,
+                        runs,
+                        &mut out[..done],
+                        #[inline(always)]
+                        |operands| function(operands).finish(Arithmetic::Float),
+                    ),
+                    Arithmetic::Chip => map_whole(
+                        l,
+                        runs,
+                        &mut out[..done],
+                        #[inline(always)]
+                        |operands| function(operands).finish(Arithmetic::Chip),
+                    ),
                 }
             }
             for start in (done..out.len()).step_by(L::N) {
@@ -97,6 +100,33 @@ impl<const N: usize> Share<'_, N> {
                 Vector::load(l, &results)
             },
         );
+    }
+}
+
+/// Fills `out`, a whole number of vectors, from fp32 runs whose strides are 0 or 1.
+#[inline(always)]
+fn map_whole<L: Lanes, const N: usize>(
+    l: L,
+    runs: [Run<'_>; N],
+    out: &mut [f32],
+    function: impl Fn([Vector<L>; N]) -> Vector<L>,
+) {
+    let (mut repeated, mut operands) = ([[0.0; MOST_LANES]; N], [Vector::splat(l, 0.0); N]);
+    let mut sources: [(&[u8], usize); N] = [(&[], 0); N];
+    for ((source, repeated), run) in sources.iter_mut().zip(&mut repeated).zip(runs) {
+        Vector::splat(l, run.get(0)).store(repeated);
+        *source = match run.stride {
+            0 => (bytemuck::cast_slice(repeated), 0),
+            _ => (&run.elements.bytes[..4 * out.len()], 4 * L::N),
+        };
+    }
+    for (index, out) in out.chunks_exact_mut(L::N).enumerate() {
+        for (operand, (bytes, step)) in operands.iter_mut().zip(sources) {
+            // SAFETY: a source is one vector with no step, or as long as `out`.
+            let bytes = unsafe { bytes.get_unchecked(index * step..index * step + 4 * L::N) };
+            *operand = Vector::widen(l, Format::F32, bytes);
+        }
+        function(operands).store(out);
     }
 }
 

@@ -6,7 +6,7 @@ use rten_vecmath::Exp;
 use crate::memory::Shared;
 use crate::simd::{Lanes, MOST_LANES, Run, Vector, with_lanes};
 use crate::walk::Walk;
-use crate::{Arithmetic, Pool, View, mac};
+use crate::{Arithmetic, Format, Pool, View, mac};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reduction {
@@ -14,6 +14,7 @@ pub enum Reduction {
     /// A sum that the chip rounds with ties away from zero.
     SumTiesAway,
     Mean,
+    MeanMagnitude,
     Max,
     Min,
     /// The largest magnitude.
@@ -34,7 +35,14 @@ fn fold<L: Lanes>(
 ) -> f32 {
     let mut totals = [Vector::splat(l, identity); 4];
     let totals = &mut totals[..MOST_LANES / L::N];
-    for start in (0..run.len).step_by(MOST_LANES) {
+    let is_plain = run.stride == 1 && run.elements.format == Format::F32;
+    let whole = if is_plain { run.len / MOST_LANES * MOST_LANES } else { 0 };
+    for bytes in run.elements.bytes[..4 * whole].as_chunks::<{ 4 * MOST_LANES }>().0 {
+        for (index, total) in totals.iter_mut().enumerate() {
+            *total = step(*total, Vector::widen(l, Format::F32, &bytes[4 * index * L::N..]));
+        }
+    }
+    for start in (whole..run.len).step_by(MOST_LANES) {
         for (index, total) in totals.iter_mut().enumerate() {
             *total = step(*total, run.load(l, start + index * L::N, identity));
         }
@@ -79,10 +87,23 @@ fn sum_of_squares<L: Lanes>(l: L, run: Run<'_>) -> f32 {
 }
 
 #[inline(always)]
+fn sum_of_magnitudes<L: Lanes>(l: L, run: Run<'_>) -> f32 {
+    fold(
+        l,
+        run,
+        0.0,
+        #[inline(always)]
+        |total, x| total + x.abs(),
+        |a, b| a + b,
+    )
+}
+
+#[inline(always)]
 fn reduce_run<L: Lanes>(l: L, reduction: Reduction, run: Run<'_>) -> f32 {
     match reduction {
         Reduction::Sum | Reduction::SumTiesAway => sum(l, run),
         Reduction::Mean => sum(l, run) / run.len as f32,
+        Reduction::MeanMagnitude => sum_of_magnitudes(l, run) / run.len as f32,
         Reduction::Max => fold(
             l,
             run,
@@ -107,14 +128,7 @@ fn reduce_run<L: Lanes>(l: L, reduction: Reduction, run: Run<'_>) -> f32 {
             |top, x| top.max_magnitude(x),
             max_or_nan,
         ),
-        Reduction::L1Norm => fold(
-            l,
-            run,
-            0.0,
-            #[inline(always)]
-            |total, x| total + x.abs(),
-            |a, b| a + b,
-        ),
+        Reduction::L1Norm => sum_of_magnitudes(l, run),
         Reduction::L2Norm => sum_of_squares(l, run).sqrt(),
         Reduction::SumOfSquares => sum_of_squares(l, run),
     }
@@ -212,9 +226,10 @@ mod tests {
         let xs = halves(&mut fastrand::Rng::with_seed(5), 200 * 203, 2, 6);
         let layout = Layout::dense(&[200, 203]);
         type Definition = fn(&mut dyn Iterator<Item = f64>) -> f64;
-        let cases: [(Reduction, Definition); 8] = [
+        let cases: [(Reduction, Definition); 9] = [
             (Reduction::Sum, |xs| xs.sum()),
             (Reduction::Mean, |xs| xs.sum::<f64>() / 203.0),
+            (Reduction::MeanMagnitude, |xs| xs.map(f64::abs).sum::<f64>() / 203.0),
             (Reduction::Max, |xs| xs.fold(f64::MIN, f64::max)),
             (Reduction::Min, |xs| xs.fold(f64::MAX, f64::min)),
             (Reduction::Peak, |xs| xs.map(f64::abs).fold(0.0, f64::max)),

@@ -46,9 +46,9 @@ impl Planner<'_> {
     pub(super) fn reduce_op(&mut self, call: Call<'_>, shape: &[usize]) -> Result<Place> {
         let (mut x, dtype) = (call.value("x"), call.ty("x").dtype);
         let reduction = match (call.op, self.graph.producer(x)) {
-            (Op::ReduceMax, Some(magnitude)) if magnitude.op == Op::Abs => {
+            (Op::ReduceMax | Op::ReduceMean, Some(magnitude)) if magnitude.op == Op::Abs => {
                 x = self.graph.call(magnitude).value("x");
-                Reduction::Peak
+                if call.op == Op::ReduceMax { Reduction::Peak } else { Reduction::MeanMagnitude }
             }
             (Op::ReduceMax, _) => Reduction::Max,
             (Op::ReduceMin, _) => Reduction::Min,

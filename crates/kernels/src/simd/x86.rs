@@ -2,9 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use rten_simd::Isa;
 use rten_simd::isa::{Avx2Isa, Avx512Isa};
-use rten_simd::ops::BitOps;
 
 use super::{Lanes, MOST_LANES};
 
@@ -139,7 +137,12 @@ impl Lanes for Avx2Isa {
 
     #[inline(always)]
     fn fused_where(self, mask: Self::M32, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32 {
-        self.fused(x, self.f32().select(y, self.f32().zero(), mask), sum)
+        // SAFETY: `self` proves AVX2, whose masks are vectors. A blend would cost one more instruction.
+        self.fused(
+            x,
+            unsafe { _mm256_and_ps(std::mem::transmute::<Self::M32, __m256>(mask), y.0) }.into(),
+            sum,
+        )
     }
 
     #[inline(always)]

@@ -78,7 +78,7 @@ impl Processor {
         executable: &Executable,
         inputs: &[Buffer],
         observer: &mut Observer<'_>,
-        finish: impl FnOnce(&Machine) -> Result<()>,
+        finish: impl FnOnce(&mut Machine) -> Result<()>,
     ) -> Result<()> {
         let mut machine = lock(&self.resources.machine);
         {
@@ -96,7 +96,7 @@ impl Processor {
                 .collect();
             executable.run(&mut machine, &bytes, observer)?;
         }
-        finish(&machine)
+        finish(&mut machine)
     }
 }
 

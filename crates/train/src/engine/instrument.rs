@@ -28,6 +28,8 @@ const MOST_JOINED: usize = 8;
 pub struct Site {
     /// Whether it is linear in the seeds, so that it carries their scale.
     pub is_gradient: bool,
+    /// How many products each sum has.
+    pub terms: usize,
     /// The output that holds its sums as they are.
     pub output: Option<String>,
 }
@@ -71,7 +73,8 @@ pub fn instrument(graph: &Graph) -> Result<(Graph, Vec<Site>)> {
         let operand = carrier.or(node.inputs().find(|&input| graph.constant(input).is_none()));
         let output = outputs.get(&node.result()).filter(|_| carrier.is_some()).cloned();
         this.product(node, operand.expect("a product reads a variable"), sites.len(), output.is_none())?;
-        sites.push(Site { is_gradient: carrier.is_some(), output });
+        let terms = accumulated_terms(graph.call(node)).unwrap_or(1);
+        sites.push(Site { is_gradient: carrier.is_some(), terms, output });
     }
     let is_told = |name: &String| sites.iter().any(|site| site.output.as_ref() == Some(name));
     let untold =

@@ -67,6 +67,7 @@ pub struct Network {
     loss_scale: LossScale,
     updates: u32,
     progress: Progress,
+    reported_busy: Duration,
     pub engine_flop_share: f64,
 }
 
@@ -88,6 +89,7 @@ impl Network {
             loss_scale: optimizer.loss_scale.map(LossScale::starting_at).unwrap_or_default(),
             updates: 0,
             progress: Progress::default(),
+            reported_busy: Duration::ZERO,
             engine_flop_share: work[0] as f64 / work[1].max(1) as f64,
         })
     }
@@ -121,19 +123,24 @@ impl Network {
     }
 
     fn run_forward(&mut self, count: usize) -> Result<()> {
-        let (start, mut updating) = (Instant::now(), Duration::ZERO);
+        let start = self.clock();
         let mut refresh = |link: Option<&Link>| {
-            let weights = link.iter().flat_map(|link| &link.weights);
-            timed(&mut updating, || weights.for_each(|used| self.parameters.refresh(used.parameter)));
+            link.iter()
+                .flat_map(|link| &link.weights)
+                .for_each(|used| self.parameters.refresh(used.parameter));
         };
         refresh(self.links.first());
         for index in 0..count {
             let (link, above) = self.links[index..].split_first_mut().expect("the link exists");
             link.forward.run(UNSEEDED, || refresh(above.first())).map_err(|error| link.explain(error))?;
         }
-        self.progress.times.update += updating;
-        self.progress.times.forward += start.elapsed() - updating;
+        self.progress.times.forward += self.clock().saturating_duration_since(start);
         Ok(())
+    }
+
+    /// Stands still while the host works on parameters.
+    fn clock(&self) -> Instant {
+        Instant::now() - self.parameters.busy()
     }
 
     /// Adds to the parameters' gradients. `seed` writes the top block's seeds, whose true peak is `peak`,
@@ -144,19 +151,19 @@ impl Network {
         peak: f32,
         seed: impl FnOnce(&Self, f32) -> Result<()>,
     ) -> Result<Option<f32>> {
-        let (start, is_fp16) = (Instant::now(), self.session.device().chip().is_some());
+        let (start, is_fp16) = (self.clock(), self.session.device().chip().is_some());
         let guess = if is_fp16 { LossScale::for_seeds(peak) } else { 1.0 };
         let known = self.loss_scale.get().filter(|_| is_fp16);
         let mut seeds = Seeds { scale: known.unwrap_or(guess), are_adjustable: is_fp16 && known.is_none() };
         self.progress.loss_scale = seeds.scale;
         self.progress.gradient_peak = self.progress.gradient_peak.max(peak);
 
-        let (mut outcome, mut updating) = (seed(self, seeds.scale), Duration::ZERO);
+        let mut outcome = seed(self, seeds.scale);
         let top = self.links.len() - 1;
         for index in (0..=top).rev() {
             let (link, above) = self.links[index..].split_first_mut().expect("the link exists");
             let gather = || above.iter().take(1).for_each(|link| link.gather(&mut self.parameters));
-            match outcome.and_then(|()| link.backward.run(seeds, || timed(&mut updating, gather))) {
+            match outcome.and_then(|()| link.backward.run(seeds, gather)) {
                 Err(error) if error.kind() == ErrorKind::Overflow && !seeds.are_adjustable => {
                     self.progress.overflowed = true;
                     return Ok(None);
@@ -169,17 +176,11 @@ impl Network {
             };
             outcome = Ok(());
         }
-        timed(&mut updating, || self.links[0].gather(&mut self.parameters));
+        self.links[0].gather(&mut self.parameters);
+        self.progress.times.backward += self.clock().saturating_duration_since(start);
         let progress = &mut self.progress;
         progress.gradient_peak = progress.gradient_peak.max(self.links[top].backward.sizes.gradient_peak());
-        progress.times.update += updating;
-        progress.times.backward += start.elapsed() - updating;
         Ok(Some(seeds.scale))
-    }
-
-    /// Counts the host's own work on parameters towards the step's times.
-    pub fn on_host<R>(&mut self, work: impl FnOnce(&mut Parameters) -> R) -> R {
-        timed(&mut self.progress.times.update, || work(&mut self.parameters))
     }
 
     /// Ends a step. It is skipped if a gradient overflowed on any rank.
@@ -187,10 +188,10 @@ impl Network {
         let Progress { mut times, loss_scale, gradient_peak, overflowed } =
             std::mem::take(&mut self.progress);
         let mut shared = [vec![f32::from(overflowed), gradient_peak], self.scales()].concat();
-        timed(&mut times.exchange, || {
-            peers.max(&mut shared)?;
-            if peers.count() > 1 { self.parameters.sum_gradients(peers) } else { Ok(()) }
-        })?;
+        let start = Instant::now();
+        peers.max(&mut shared)?;
+        self.parameters.sum_gradients(peers)?;
+        times.exchange = start.elapsed();
         self.set_scales(&shared[2..]);
         let skipped = shared[0] > 0.0;
         self.loss_scale = self.loss_scale.after(shared[1], skipped);
@@ -198,7 +199,9 @@ impl Network {
             self.parameters.clear_gradients();
             return Ok(Outcome { loss_scale, skipped, times, ..Outcome::default() });
         }
-        let gradient_norm = timed(&mut times.update, || self.parameters.gradient_norm()) as f32;
+        let gradient_norm = self.parameters.gradient_norm() as f32;
+        times.update =
+            self.parameters.busy() - std::mem::replace(&mut self.reported_busy, self.parameters.busy());
         if !gradient_norm.is_finite() {
             self.parameters.clear_gradients();
             return Err(diverged("the gradient"));
@@ -245,10 +248,4 @@ impl Network {
 pub fn diverged(what: &str) -> Error {
     let remedy = "lower the learning rate, and check that the weights and inputs are finite";
     Error::new(ErrorKind::Overflow, format!("{what} is not finite: training has diverged"), remedy)
-}
-
-fn timed<R>(total: &mut Duration, work: impl FnOnce() -> R) -> R {
-    let (start, result) = (Instant::now(), work());
-    *total += start.elapsed();
-    result
 }

@@ -1,10 +1,11 @@
 //! fp32 master weights with their gradients and moments, and their copies in device buffers.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use anekit_base::{Error, ErrorKind, Result};
 use anekit_ir::{DType, Tensor};
-use anekit_kernels::{AdamStep, Elements, Format};
+use anekit_kernels::{AdamStep, Elements, Format, Pool, Vectors};
 use anekit_runtime::device::{Buffer, Processor};
 
 use super::Use;
@@ -29,8 +30,24 @@ struct Parameter {
     copies: Vec<(Range<usize>, Buffer)>,
 }
 
+/// The host's threads, and the time for which they have worked on parameters.
+struct Host {
+    processor: Processor,
+    busy: Duration,
+}
+
+impl Host {
+    fn with_pool(&mut self, work: impl FnOnce(&mut Pool)) {
+        self.busy += self.processor.with_pool(|pool| {
+            let start = Instant::now();
+            work(pool);
+            start.elapsed()
+        });
+    }
+}
+
 pub struct Parameters {
-    host: Processor,
+    host: Host,
     all: Vec<Parameter>,
 }
 
@@ -60,8 +77,13 @@ impl Parameter {
 }
 
 impl Parameters {
-    pub fn new(host: Processor) -> Self {
-        Self { host, all: Vec::new() }
+    pub fn new(processor: Processor) -> Self {
+        Self { host: Host { processor, busy: Duration::ZERO }, all: Vec::new() }
+    }
+
+    /// The time spent on gradients and updates so far.
+    pub(super) fn busy(&self) -> Duration {
+        self.host.busy
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {
@@ -104,7 +126,7 @@ impl Parameters {
     }
 
     pub fn trained_count(&self) -> usize {
-        self.trained().map(|(_, [weights, ..])| weights.len()).sum()
+        trained(&self.all).map(|(_, [weights, ..])| weights.len()).sum()
     }
 
     pub fn whole(&self, parameter: usize) -> Use {
@@ -139,14 +161,14 @@ impl Parameters {
     }
 
     pub(super) fn add_gradient(&mut self, used: &Use, buffer: &Buffer, scale: f32) {
-        let host = self.host.clone();
-        let Some(gradient) = self.gradient(used.parameter) else { return };
+        self.refresh(used.parameter);
+        let Storage::Trained([.., gradient], _) = &mut self.all[used.parameter].storage else { return };
         buffer.read_all(|layout, bytes| {
             let format = if layout.dtype == DType::Fp16 { Format::F16 } else { Format::F32 };
             let (sums, rows) =
                 (&mut gradient[used.rows.start * layout.width..], CHUNK.div_ceil(layout.width));
             let chunks = sums.chunks_mut(rows * layout.width).zip(bytes.chunks(rows * layout.row_bytes));
-            host.with_pool(|pool| {
+            self.host.with_pool(|pool| {
                 pool.each(chunks, |vectors, (sums, bytes)| {
                     for (sums, bytes) in sums.chunks_mut(layout.width).zip(bytes.chunks(layout.row_bytes)) {
                         vectors.add_scaled(sums, Elements { format, bytes }, scale.recip());
@@ -154,13 +176,6 @@ impl Parameters {
                 });
             });
         });
-    }
-
-    fn trained(&self) -> impl Iterator<Item = (&Parameter, &[Vec<f32>; 4])> {
-        self.all.iter().filter_map(|parameter| match &parameter.storage {
-            Storage::Trained(arrays, _) => Some((parameter, arrays)),
-            Storage::Frozen(_) => None,
-        })
     }
 
     pub(super) fn sum_gradients(&mut self, peers: &dyn Peers) -> Result<()> {
@@ -173,9 +188,9 @@ impl Parameters {
 
     pub(super) fn gradient_norm(&mut self) -> f64 {
         self.refresh_all();
-        let chunks = self.trained().flat_map(|(_, [.., gradient])| gradient.chunks(CHUNK));
+        let chunks = trained(&self.all).flat_map(|(_, [.., gradient])| gradient.chunks(CHUNK));
         let mut sums: Vec<(&[f32], f64)> = chunks.map(|chunk| (chunk, 0.0)).collect();
-        let add = |vectors: anekit_kernels::Vectors, (chunk, sum): &mut (&[f32], f64)| {
+        let add = |vectors: Vectors, (chunk, sum): &mut (&[f32], f64)| {
             *sum = vectors.sum_of_squares(chunk);
         };
         self.host.with_pool(|pool| pool.each(sums.iter_mut(), add));
@@ -201,8 +216,7 @@ impl Parameters {
         let Some(step) = pending.take() else { return };
         let rows = CHUNK.div_ceil(width);
         if copies.is_empty() {
-            let (len, update) =
-                (arrays[0].len(), |vectors: anekit_kernels::Vectors, own| vectors.adamw(step, own));
+            let (len, update) = (arrays[0].len(), |vectors: Vectors, own| vectors.adamw(step, own));
             self.host.with_pool(|pool| pool.each(chunks(arrays, 0..len, CHUNK), update));
         }
         for (copied, buffer) in copies {
@@ -236,7 +250,7 @@ impl Parameters {
     fn arrays(&mut self, prefixes: &[&str]) -> Vec<Array<'_>> {
         self.refresh_all();
         let mut all = Vec::new();
-        for (Parameter { name, shape, .. }, arrays) in self.trained() {
+        for (Parameter { name, shape, .. }, arrays) in trained(&self.all) {
             for (prefix, values) in prefixes.iter().zip(arrays) {
                 all.push(Array { name: format!("{prefix}{name}"), shape: shape.clone(), values });
             }
@@ -255,6 +269,13 @@ impl Parameters {
         }
         Ok(())
     }
+}
+
+fn trained(all: &[Parameter]) -> impl Iterator<Item = (&Parameter, &[Vec<f32>; 4])> {
+    all.iter().filter_map(|parameter| match &parameter.storage {
+        Storage::Trained(arrays, _) => Some((parameter, arrays)),
+        Storage::Frozen(_) => None,
+    })
 }
 
 fn chunks(

@@ -12,6 +12,8 @@ use super::scales::{Factors, Seeds, Sizes};
 
 const MOST_OVERFLOWS: usize = 3;
 const MOST_REFINEMENTS: usize = 4;
+/// A run whose factor could have been this many times larger is repeated.
+const TOO_COARSE: f32 = 8.0;
 
 pub struct Program {
     pub call: Arc<Call>,
@@ -31,6 +33,7 @@ impl Program {
     pub fn run(&mut self, seeds: Seeds, meanwhile: impl FnOnce()) -> Result<()> {
         let (mut meanwhile, mut overflows, mut refinements) = (Some(meanwhile), 0, 0);
         self.used = self.sizes.factors(&self.sites, seeds);
+        let mut margin = if self.sizes.is_unknown() { 2.0 } else { TOO_COARSE };
         loop {
             self.write_factors()?;
             let pending = self.call.submit(Fences::default());
@@ -49,10 +52,10 @@ impl Program {
             }
             let fitting = self.sizes.factors(&self.sites, seeds);
             let may_repeat = refinements < MOST_REFINEMENTS && overflows < MOST_OVERFLOWS;
-            if !may_repeat || !fitting.are_much_finer_than(&self.used, &self.sites) {
+            if !may_repeat || !fitting.are_finer_than(&self.used, margin, &self.sites) {
                 return Ok(());
             }
-            (self.used, refinements) = (fitting, refinements + 1);
+            (self.used, refinements, margin) = (fitting, refinements + 1, TOO_COARSE);
         }
     }
 

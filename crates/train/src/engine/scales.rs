@@ -3,8 +3,11 @@
 use super::instrument::Site;
 use super::power_of_two_within;
 
-/// Sums of this mean magnitude lose about as much in the accumulator as in rounding to fp16.
-const MEAN_SUM: f32 = 1.0;
+/// Times the root of its number of terms, the mean magnitude at which a sum loses less in the accumulator
+/// than in rounding to fp16.
+const MEAN_TERM: f32 = 1.0 / 16.0;
+/// Gradients that flow on get more: their sizes differ widely from row to row, and their errors add up.
+const MEAN_TERM_PASSED_ON: f32 = 1.0 / 4.0;
 /// An eighth of where sums and fp16 overflow.
 const LARGEST_SUM: f32 = 4096.0;
 const LARGEST_OPERAND: f32 = 8192.0;
@@ -14,8 +17,6 @@ pub const LARGEST_GRADIENT: f32 = 2048.0;
 const LARGEST_FACTOR: f32 = 16384.0;
 /// Smaller sums are mostly the accumulator's rounding, and tell only that the true ones are no larger.
 const SMALLEST_SEEN: f32 = 1.0 / 4096.0;
-/// A run whose factor could have been this many times larger is repeated.
-const TOO_COARSE: f32 = 16.0;
 
 /// True magnitudes, whatever the scales were: three for each site as the program reports them, then the
 /// peak of all gradients. Zero stands for unknown.
@@ -62,10 +63,10 @@ impl Factors {
         unaffected.for_each(|(factor, _)| *factor = allowed(*factor / STEP));
     }
 
-    pub fn are_much_finer_than(&self, used: &Self, sites: &[Site]) -> bool {
+    pub fn are_finer_than(&self, used: &Self, margin: f32, sites: &[Site]) -> bool {
         let totals = |factors: &Self, site: usize| factors.sites[site] * factors.scale_at(&sites[site]);
-        self.seed >= TOO_COARSE * TOO_COARSE * used.seed
-            || (0..sites.len()).any(|site| totals(self, site) >= TOO_COARSE * totals(used, site))
+        self.seed >= margin * margin * used.seed
+            || (0..sites.len()).any(|site| totals(self, site) >= margin * totals(used, site))
     }
 }
 
@@ -93,6 +94,10 @@ impl Sizes {
         Self(sizes)
     }
 
+    pub fn is_unknown(&self) -> bool {
+        self.0.iter().all(|&size| size == 0.0)
+    }
+
     pub fn gradient_peak(&self) -> f32 {
         self.0[self.0.len() - 1]
     }
@@ -102,7 +107,11 @@ impl Sizes {
         let seed = if seeds.are_adjustable { fitting } else { 1.0 };
         let mut factors = Factors { seed, gradient_scale: seeds.scale * seed, sites: Vec::new() };
         let factor = |(&[operand, peak, mean], site): (&[f32; 3], &Site)| {
-            let room = (MEAN_SUM / mean).min(LARGEST_SUM / peak).min(LARGEST_OPERAND / operand);
+            let term =
+                if site.is_gradient && site.output.is_none() { MEAN_TERM_PASSED_ON } else { MEAN_TERM };
+            let room = (term * (site.terms as f32).sqrt() / mean)
+                .min(LARGEST_SUM / peak)
+                .min(LARGEST_OPERAND / operand);
             allowed(room / factors.scale_at(site))
         };
         factors.sites = self.0.as_chunks().0.iter().zip(sites).map(factor).collect();

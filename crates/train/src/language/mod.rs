@@ -132,12 +132,10 @@ impl LanguageTrainer {
 
     fn load(&mut self, batch: &Batch) -> Result<()> {
         let input = present(self.network.bottom_port(port::INPUT)).clone();
-        self.network.on_host(|parameters| {
-            batch.inputs.iter().enumerate().try_for_each(|(position, &token)| {
-                parameters.read_row(self.embedding, token as usize, &mut self.row);
-                input.write_row(position, 0, &self.row)
-            })
-        })?;
+        for (position, &token) in batch.inputs.iter().enumerate() {
+            self.network.parameters.read_row(self.embedding, token as usize, &mut self.row);
+            input.write_row(position, 0, &self.row)?;
+        }
         for (position, (marked, &target)) in self.marked.iter_mut().zip(&batch.targets).enumerate() {
             for (token, value) in [(std::mem::replace(marked, target), 0.0), (target, 1.0)] {
                 let Some(token) = token.map(|token| token as usize) else { continue };
