@@ -33,6 +33,7 @@ pub use anekit_compiler::Chip;
 pub use anekit_ir::DType;
 pub use anekit_models::{Finish, GenerateOptions, Generation, Prompt, Score};
 pub use anekit_runtime::DeviceChoice as Device;
+pub use anekit_runtime::Quantization;
 pub use anekit_runtime::cache::{Cache, CacheEntry};
 pub use check::check;
 pub use compile::{Compiled, Sample, compile, default_chip};

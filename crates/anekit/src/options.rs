@@ -7,7 +7,7 @@ use anekit_formats::ReadOptions;
 use anekit_runtime::{Settings, signature_of};
 
 use crate::tensor::unwrapped;
-use crate::{Cache, Device, Event, Result, Tensor};
+use crate::{Cache, Device, Event, Quantization, Result, Tensor};
 
 /// Where and how a model is loaded.
 #[derive(Clone, Debug, Default)]
@@ -84,6 +84,12 @@ impl Options {
     /// For a language model: a folder with a LoRA adapter in peft's format, to merge into its weights.
     pub fn adapter(self, folder: impl AsRef<Path>) -> Self {
         Self { adapter: Some(folder.as_ref().to_owned()), ..self }
+    }
+
+    /// For a language model, and for [`crate::compile`]: compresses the weights, at some cost in accuracy.
+    pub fn quantize(mut self, quantization: Quantization) -> Self {
+        self.settings.quantization = Some(quantization);
+        self
     }
 
     /// For a model with several functions: the one to use, if not its default.

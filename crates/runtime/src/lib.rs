@@ -23,5 +23,5 @@ pub use inputs::conform;
 pub use model::Model;
 pub use port::Port;
 pub use session::Session;
-pub use settings::{DeviceChoice, Settings};
+pub use settings::{DeviceChoice, Quantization, Settings};
 pub use source_model::{Compilation, signature_of};

@@ -60,9 +60,41 @@ impl fmt::Display for DeviceChoice {
     }
 }
 
+/// How weights are compressed. Parses from and displays as `int8` or `int4`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// 8-bit integers, with a scale for each output channel.
+    Int8,
+    /// 4-bit indices into a table of 16 values. The most sensitive weights get `Int8` instead.
+    Int4,
+}
+
+impl FromStr for Quantization {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().to_lowercase().as_str() {
+            "int8" => Ok(Self::Int8),
+            "int4" => Ok(Self::Int4),
+            _ => Err(Error::invalid(format!("there is no quantization {text:?}"), "use int8 or int4")),
+        }
+    }
+}
+
+impl fmt::Display for Quantization {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Int8 => "int8",
+            Self::Int4 => "int4",
+        })
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub device: DeviceChoice,
+    pub quantization: Option<Quantization>,
     /// All cores, if not given.
     pub threads: Option<usize>,
     pub cache: Cache,

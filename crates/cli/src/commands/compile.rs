@@ -7,7 +7,7 @@ use anekit_base::files;
 use clap::Args;
 use serde_json::json;
 
-use super::{Compute, Shapes, parse, set};
+use super::{Compute, Quantize, Shapes, parse, set};
 use crate::inputs;
 use crate::terminal::Terminal;
 
@@ -30,6 +30,8 @@ pub struct Compile {
     #[command(flatten)]
     shapes: Shapes,
     #[command(flatten)]
+    quantize: Quantize,
+    #[command(flatten)]
     compute: Compute,
 }
 
@@ -38,7 +40,7 @@ impl Compile {
         let simulated = if let Device::Sim(chip) = self.compute.device { chip } else { None };
         let chip = self.chip.or(simulated).unwrap_or_else(anekit::default_chip);
         let options = set(self.compute.options(terminal), self.function, Options::function);
-        let options = self.shapes.apply(options);
+        let options = self.quantize.apply(self.shapes.apply(options));
         let samples = samples(&self.input, &self.model, &options)?;
         let compiled = anekit::compile(&self.model, &self.output, chip, &samples, &options)?;
 

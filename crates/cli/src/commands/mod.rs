@@ -12,7 +12,7 @@ mod train;
 
 use std::str::FromStr;
 
-use anekit::{Device, Error, Options};
+use anekit::{Device, Error, Options, Quantization};
 use clap::Args;
 
 pub use self::cache::Cache;
@@ -43,6 +43,20 @@ impl Compute {
         let mut options = Options::new().device(self.device).on_event(move |event| progress.show(event));
         options.settings_mut().self_test_command = SelfTest::command();
         set(options, self.threads, Options::threads)
+    }
+}
+
+/// The flag that compresses weights.
+#[derive(Args)]
+struct Quantize {
+    /// Compress the weights: int8 or int4
+    #[arg(long, value_name = "FORM", value_parser = parse::<Quantization>)]
+    quantize: Option<Quantization>,
+}
+
+impl Quantize {
+    fn apply(&self, options: Options) -> Options {
+        set(options, self.quantize, Options::quantize)
     }
 }
 
