@@ -5,8 +5,16 @@ use std::path::Path;
 
 use crate::{GenerateOptions, Generation, Options, Prompt, Result, Score};
 
-/// A Llama-architecture model with its tokenizer. Each call starts a new sequence.
+/// A Llama-architecture model with its tokenizer.
+///
+/// An answer never depends on earlier calls. But where a prompt begins as the one before did, that
+/// part is not run again, in steps of 128 tokens: see [`Generation::cached_tokens`].
 pub struct LanguageModel(anekit_models::LanguageModel);
+
+const _: () = {
+    const fn can_move_to_a_thread<T: Send>() {}
+    can_move_to_a_thread::<LanguageModel>();
+};
 
 impl LanguageModel {
     /// Loads a Hub id, a checkpoint folder or the output of [`crate::compile`]. The first load
@@ -35,6 +43,17 @@ impl LanguageModel {
     /// A text's token ids, with no chat template.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
         self.0.tokenizer().encode(text)
+    }
+
+    /// Whether the model can take [`Prompt::messages`].
+    pub fn has_chat_template(&self) -> bool {
+        self.0.tokenizer().has_chat_template()
+    }
+
+    /// The ids that generating would start from, or the error that it would give for this prompt.
+    /// Nothing is run. [`Prompt::tokens`] takes the result.
+    pub fn encode(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>> {
+        self.0.encode(prompt.into())
     }
 
     /// Answers or continues a prompt.

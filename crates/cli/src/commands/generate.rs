@@ -41,6 +41,9 @@ pub struct Generate {
     /// Makes sampling repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    /// End the answer before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
     /// Go on past the model's end tokens
     #[arg(long)]
     ignore_eos: bool,
@@ -108,7 +111,7 @@ impl Generate {
 
     fn generate_options(&self) -> GenerateOptions {
         let options = GenerateOptions::new().max_tokens(self.max_tokens).ignore_eos(self.ignore_eos);
-        let options = set(options, self.temperature, GenerateOptions::temperature);
+        let options = set(options.stop(&self.stop), self.temperature, GenerateOptions::temperature);
         let options = set(options, self.top_p, GenerateOptions::top_p);
         let options = set(options, self.top_k, GenerateOptions::top_k);
         set(options, self.seed, GenerateOptions::seed)

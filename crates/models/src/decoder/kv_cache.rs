@@ -51,9 +51,9 @@ impl KvCache {
         Ok(cache)
     }
 
-    /// Takes over the first `len` positions of a smaller cache.
-    pub fn inherit(&self, smaller: &Self, len: usize) -> Result<()> {
-        for (ours, theirs) in self.stages.iter().flatten().zip(smaller.stages.iter().flatten()) {
+    /// Takes over the first `len` positions of another bucket's cache.
+    pub fn inherit(&self, other: &Self, len: usize) -> Result<()> {
+        for (ours, theirs) in self.stages.iter().flatten().zip(other.stages.iter().flatten()) {
             let places =
                 (0..ours.spec.shape[1]).flat_map(|head| (0..len).map(move |position| (head, position)));
             ours.buffer.copy_rows(

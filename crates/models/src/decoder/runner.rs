@@ -45,6 +45,8 @@ pub struct Decoder {
     embedding: Tensor,
     len: usize,
     cache: Option<KvCache>,
+    /// The first tokens of the sequence that ran as whole chunks of a prompt, and the bucket they ran in.
+    reusable: (Vec<u32>, usize),
     /// The next three are by [`Phase`], and loaded when first needed.
     passes: [Option<Pass>; 2],
     heads: [Option<Head>; 2],
@@ -91,6 +93,7 @@ impl Decoder {
             embedding,
             len: 0,
             cache: None,
+            reusable: Default::default(),
             passes,
             heads,
             last_hidden,
@@ -115,8 +118,51 @@ impl Decoder {
 
     /// Starts a new sequence.
     pub fn reset(&mut self) -> Result<()> {
-        let len = std::mem::take(&mut self.len);
-        self.cache.iter().try_for_each(|cache| cache.forget(0..len))
+        self.truncate(0)
+    }
+
+    /// The number of tokens in the sequence.
+    pub fn position(&self) -> usize {
+        self.len
+    }
+
+    /// Keeps only the first `len` tokens.
+    pub fn truncate(&mut self, len: usize) -> Result<()> {
+        self.reusable.0.truncate(len - len % self.spec.prefill_width);
+        let end = std::mem::replace(&mut self.len, len);
+        self.cache.iter().try_for_each(|cache| cache.forget(len..end))
+    }
+
+    /// Keeps the start of the sequence that `prompt` shares, and gives its length. Rounding depends on a
+    /// program's width and bucket and on where a chunk begins, so only rows that a new decoder would
+    /// compute in just the same way are kept.
+    pub fn rewind_for(&mut self, prompt: &[u32]) -> Result<usize> {
+        let bucket = self.bucket_for(prompt.len())?;
+        let is_same_bucket = std::mem::replace(&mut self.reusable.1, bucket) == bucket;
+        // The last token always runs, for its logits.
+        let pairs = prompt[..prompt.len() - 1].iter().zip(&self.reusable.0);
+        let shared = pairs.take_while(|(new, old)| is_same_bucket && new == old).count();
+        self.truncate(shared - shared % self.spec.prefill_width)?;
+        Ok(self.len)
+    }
+
+    /// As [`Self::feed`], for what [`Self::rewind_for`] left of a prompt. Gives nothing if cancelled.
+    pub fn feed_prompt(&mut self, tokens: &[u32], is_cancelled: &dyn Fn() -> bool) -> Result<Option<&[f32]>> {
+        self.make_room(tokens.len())?;
+        let width = self.spec.prefill_width;
+        let (leading, last) = tokens.split_at((tokens.len() - 1) / width * width);
+        for chunk in leading.chunks(width) {
+            self.run(Phase::Prefill, chunk)?;
+            self.reusable.0.extend(chunk);
+            if is_cancelled() {
+                return Ok(None);
+            }
+        }
+        self.feed(last)?;
+        if last.len() == width {
+            self.reusable.0.extend(last);
+        }
+        Ok(Some(&self.rows[2]))
     }
 
     /// Appends at least one token, and gives the logits that follow the last.
@@ -155,10 +201,14 @@ impl Decoder {
         Ok(loaded)
     }
 
+    fn bucket_for(&self, len: usize) -> Result<usize> {
+        let bucket = self.spec.buckets.iter().copied().find(|&bucket| bucket >= len);
+        bucket.ok_or_else(|| Error::internal("more tokens were fed than the context holds"))
+    }
+
     /// Moves to the smallest bucket with room for `count` more tokens.
     fn make_room(&mut self, count: usize) -> Result<()> {
-        let bucket = self.spec.buckets.iter().copied().find(|&bucket| bucket >= self.len + count);
-        let bucket = bucket.ok_or_else(|| Error::internal("more tokens were fed than the context holds"))?;
+        let bucket = self.bucket_for(self.len + count)?;
         if self.cache.as_ref().is_none_or(|cache| cache.bucket != bucket) {
             self.passes = Default::default();
             self.cache = Some(self.loading(|this| {

@@ -1,0 +1,150 @@
+//! The generation loop.
+
+mod options;
+mod outcome;
+mod prompt;
+
+use std::ops::ControlFlow;
+
+use anekit_base::{Error, Result};
+use anekit_text::{Sampler, StopFilter, TextStream};
+
+pub use self::options::GenerateOptions;
+use self::outcome::Meter;
+pub use self::outcome::{Finish, Generation};
+pub use self::prompt::Prompt;
+use crate::LanguageModel;
+
+/// A sequence as it grows: chooses each token, passes its text on, and knows when to end.
+struct Answer<'a> {
+    options: &'a GenerateOptions,
+    end_ids: &'a [u32],
+    context: usize,
+    prompt_len: usize,
+    /// The prompt, then the new tokens.
+    history: Vec<u32>,
+    sampler: Sampler,
+    stream: TextStream,
+    filter: StopFilter<'a>,
+    on_text: &'a mut dyn FnMut(&str) -> ControlFlow<()>,
+}
+
+impl Answer<'_> {
+    fn tokens_left(&self) -> usize {
+        self.options.max_tokens.unwrap_or(256) - (self.history.len() - self.prompt_len)
+    }
+
+    /// Why there can be no further token, if so.
+    fn limit(&self) -> Option<Finish> {
+        if self.tokens_left() == 0 {
+            Some(Finish::Length)
+        } else if self.history.len() >= self.context {
+            Some(Finish::Context)
+        } else {
+            self.options.is_cancelled().then_some(Finish::Cancelled)
+        }
+    }
+
+    /// Adds the token that `logits` lead to, and says why it is the last, if it is.
+    fn extend(&mut self, logits: &[f32]) -> Result<Option<Finish>> {
+        let token = self.sampler.pick(logits, &self.history);
+        if !self.options.ignore_eos && self.end_ids.contains(&token) {
+            return Ok(Some(Finish::Stop));
+        }
+        self.history.push(token);
+        let piece = self.filter.push(&self.stream.push(token)?.unwrap_or_default());
+        Ok(if !piece.is_empty() && (self.on_text)(piece).is_break() {
+            Some(Finish::Cancelled)
+        } else if self.filter.has_stopped() {
+            Some(Finish::Stop)
+        } else {
+            self.limit()
+        })
+    }
+
+    /// Passes on the text that was held back.
+    fn flush(&mut self) -> Result<()> {
+        let rest =
+            self.filter.push(&self.stream.finish()?.unwrap_or_default()).to_owned() + self.filter.flush();
+        if !rest.is_empty() {
+            // There is nothing left to cancel.
+            let _ = (self.on_text)(&rest);
+        }
+        Ok(())
+    }
+}
+
+impl LanguageModel {
+    /// A prompt's ids, if the model can take them.
+    pub fn encode(&self, prompt: Prompt) -> Result<Vec<u32>> {
+        let tokens = prompt.encode(&self.tokenizer)?;
+        if tokens.is_empty() {
+            return Err(Error::invalid("the prompt is empty", "give the model some text to continue"));
+        }
+        let raise = if self.context < self.decoder.spec().context { ", or raise --context" } else { "" };
+        self.check(&tokens, "prompt", &format!("shorten the prompt{raise}"))?;
+        Ok(tokens)
+    }
+
+    /// Gives `on_text` each piece of the answer as soon as it is whole characters and no stop string.
+    pub fn generate(
+        &mut self,
+        prompt: Prompt,
+        options: &GenerateOptions,
+        on_text: &mut dyn FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Generation> {
+        options.validate()?;
+        let history = self.encode(prompt)?;
+        let (prompt_len, seed) = (history.len(), options.seed.unwrap_or_else(|| fastrand::u64(..)));
+        let mut answer = Answer {
+            options,
+            end_ids: &self.defaults.end_ids,
+            context: self.context,
+            prompt_len,
+            sampler: Sampler::new(options.sampling(self.defaults.sampling)?, seed, self.vocabulary()),
+            stream: self.tokenizer.stream(&history),
+            history,
+            filter: StopFilter::new(&options.stops),
+            on_text,
+        };
+        let decoder = &mut self.decoder;
+        let (loaded_before, meter) = (decoder.costs().loading, Meter::start(decoder));
+        let (mut finish, mut cached_tokens) = (answer.limit(), 0);
+        let mut prefill_tokens_per_s = 0.0;
+        if finish.is_none() {
+            cached_tokens = decoder.rewind_for(&answer.history)?;
+            finish =
+                match decoder.feed_prompt(&answer.history[cached_tokens..], &|| options.is_cancelled())? {
+                    Some(logits) => answer.extend(logits)?,
+                    None => Some(Finish::Cancelled),
+                };
+            [prefill_tokens_per_s, ..] = meter.per_token(decoder, decoder.position() - cached_tokens);
+        }
+
+        let (meter, mut steps) = (Meter::start(decoder), 0);
+        let finish = loop {
+            if let Some(finish) = finish {
+                break finish;
+            }
+            finish = answer.extend(decoder.feed(&answer.history[answer.history.len() - 1..])?)?;
+            steps += 1;
+        };
+        let [decode_tokens_per_s, dispatches_per_token, host_bytes_per_token] =
+            meter.per_token(decoder, steps);
+        if finish != Finish::Cancelled {
+            answer.flush()?;
+        }
+        Ok(Generation {
+            text: answer.filter.into_text(),
+            tokens: answer.history.split_off(prompt_len),
+            prompt_tokens: answer.history,
+            cached_tokens,
+            finish,
+            loading: decoder.costs().loading - loaded_before,
+            prefill_tokens_per_s,
+            decode_tokens_per_s,
+            dispatches_per_token,
+            host_bytes_per_token,
+        })
+    }
+}

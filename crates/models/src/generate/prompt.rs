@@ -1,0 +1,61 @@
+//! What a model is given.
+
+use anekit_base::Result;
+use anekit_text::{Message, Tokenizer};
+
+/// What a model continues. A `&str` converts to [`Prompt::user`].
+#[derive(Clone, Debug)]
+pub struct Prompt(Content);
+
+#[derive(Clone, Debug)]
+enum Content {
+    User(String),
+    Messages(Vec<Message>),
+    Raw(String),
+    Tokens(Vec<u32>),
+}
+
+impl Prompt {
+    /// A user's message, put in the model's chat template if it has one.
+    pub fn user(text: impl Into<String>) -> Self {
+        Self(Content::User(text.into()))
+    }
+
+    /// A conversation to answer, as pairs of a role (usually `system`, `user` or `assistant`) and what
+    /// was said. The model must have a chat template.
+    pub fn messages(messages: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
+        let messages = messages
+            .into_iter()
+            .map(|(role, content)| Message { role: role.into(), content: content.into() });
+        Self(Content::Messages(messages.collect()))
+    }
+
+    /// Text to continue as it is.
+    pub fn raw(text: impl Into<String>) -> Self {
+        Self(Content::Raw(text.into()))
+    }
+
+    /// Token ids to continue.
+    pub fn tokens(ids: impl Into<Vec<u32>>) -> Self {
+        Self(Content::Tokens(ids.into()))
+    }
+
+    pub(crate) fn encode(self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        match self.0 {
+            // A template would turn an empty file into a prompt that looks fine.
+            Content::User(content) if content.trim().is_empty() => Ok(Vec::new()),
+            Content::User(content) if tokenizer.has_chat_template() => {
+                tokenizer.encode_chat(&[Message { role: "user".into(), content }])
+            }
+            Content::User(text) | Content::Raw(text) => tokenizer.encode(&text),
+            Content::Messages(messages) => tokenizer.encode_chat(&messages),
+            Content::Tokens(ids) => Ok(ids),
+        }
+    }
+}
+
+impl From<&str> for Prompt {
+    fn from(text: &str) -> Self {
+        Self::user(text)
+    }
+}
