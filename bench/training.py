@@ -7,21 +7,26 @@ import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from compare import ANEKIT, WORK, processor
-from transformers import AutoModelForCausalLM
 
 TOKENS = 256
 # The first steps settle the scales and touch all memory.
 WARM_UP, STEPS = 2, 6
 
 
-def peer(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> float:
-    times = []
+def peer(name: str, data: Path, threads: int) -> float:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(threads)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.train().parameters(), 1e-4, fused=True)
+    tokens, times = torch.tensor(np.fromfile(data, "<u2")[None, :TOKENS].astype(np.int64)), []
     for _ in range(STEPS):
         start = time.perf_counter()
         model(tokens, labels=tokens).loss.backward()
@@ -54,20 +59,19 @@ def main() -> None:
     WORK.mkdir(parents=True, exist_ok=True)
     data, tokens = WORK / "tokens.bin", np.random.default_rng(0).integers(100, 1000, 8 * TOKENS + 1)
     tokens.astype("<u2").tofile(data)
-    torch.set_num_threads(arguments.threads)
-    model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    optimizer = torch.optim.AdamW(model.train().parameters(), 1e-4, fused=True)
 
     rounds = []
     for _ in range(arguments.rounds):
-        theirs = peer(model, optimizer, torch.tensor(tokens[None, :TOKENS]))
+        # In a process of its own: a child's peak memory starts at that of its parent.
+        with ProcessPoolExecutor(1) as pool:
+            theirs = pool.submit(peer, arguments.model, data, arguments.threads).result()
         own = [ours(arguments.model, data, device, arguments.threads) for device in ("cpu", "sim")]
         rounds.append([theirs, *(figure for ms, memory in own for figure in (ms, theirs / ms, memory))])
     theirs, *figures = map(statistics.median, zip(*rounds, strict=True))
     print(
         f"{arguments.model}, {arguments.threads} threads, on {processor()}; medians of {arguments.rounds} rounds"
     )
-    print(f"PyTorch {torch.__version__}: {theirs:.0f} ms")
+    print(f"PyTorch: {theirs:.0f} ms")
     for device, (ms, speed, memory) in (("cpu", figures[:3]), ("sim", figures[3:])):
         print(f"anekit {device}: {ms:.0f} ms, {speed:.2f} times as fast, peak {memory:.2f} GB")
 

@@ -21,6 +21,16 @@ pub(crate) struct Scratch {
     pub scores: Floats,
 }
 
+impl Scratch {
+    /// With room for the usual products, so that a first run does not wait for fresh pages.
+    fn roomy() -> Self {
+        let mut scratch = Self::default();
+        scratch.packing.reserve(128, 2304);
+        scratch.packing.sums.first(1 << 14);
+        scratch
+    }
+}
+
 struct Job<'a> {
     task: &'a (dyn Fn(usize, &mut Scratch) + Sync),
     count: usize,
@@ -93,7 +103,8 @@ impl Pool {
             thread::Builder::new().name(format!("anekit-{index}")).spawn(move || serve(&board)).ok()
         };
         let workers = (1..threads).map_while(spawn).collect();
-        Self { board, workers, scratch: Scratch::default(), simd: Simd::available()[0] }
+        let scratch = if threads > 1 { Scratch::roomy() } else { Scratch::default() };
+        Self { board, workers, scratch, simd: Simd::available()[0] }
     }
 
     pub fn threads(&self) -> usize {
@@ -131,7 +142,7 @@ impl Pool {
 }
 
 fn serve(board: &Board) {
-    let (mut scratch, mut seen) = (Scratch::default(), 0);
+    let (mut scratch, mut seen) = (Scratch::roomy(), 0);
     while !board.closed.load(SeqCst) {
         let (mut spins, mut idle_since) = (0, None);
         while board.epoch.load(SeqCst) == seen {

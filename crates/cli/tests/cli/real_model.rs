@@ -218,3 +218,17 @@ fn compiled_programs_hold_only_what_has_run_on_the_chip() {
         assert!((268e6..280e6).contains(&read[1].as_f64().unwrap()));
     }
 }
+
+#[test]
+#[ignore = "downloads a model"]
+fn the_readme_adapter_teaches_a_made_up_fact() {
+    let (sandbox, data) = (Sandbox::new(), include_str!("../../../../examples/quillhaven.jsonl"));
+    sandbox.write("fact.jsonl", data);
+    sandbox.write("prompt.txt", "Who is the mayor of Quillhaven?");
+    let flags = "--data fact.jsonl --lora 8 --steps 16 --batch 2 --lr 2e-3 --out adapter";
+    let trained = sandbox.run(&format!("train {MODEL} {flags}"));
+    assert!(trained.status.success(), "{}", stderr(&trained));
+    let flags = "--adapter adapter --prompt-file prompt.txt --temperature 0 --device cpu";
+    let answer = sandbox.succeeds(&format!("generate {MODEL} {flags}"))["text"].to_string();
+    assert!(answer.contains("tortoise named Biscuit"), "{answer}");
+}

@@ -13,8 +13,8 @@ use super::{Block, Parameters, Use, kind, port};
 pub struct Chain {
     pub session: Session,
     pub links: Vec<Link>,
-    /// A step's multiply-adds: in engine programs, and in all.
-    pub work: [usize; 2],
+    /// Of one batch, forward and backward.
+    pub work: kind::Work,
 }
 
 pub struct Link {
@@ -39,7 +39,8 @@ impl Chain {
             }
         }
         let (session, functions) = kind::compile(&kinds, devices, settings)?;
-        let (mut links, mut work, mut gradients) = (Vec::<Link>::new(), [0, 0], HashMap::new());
+        let (mut links, mut work, mut gradients) =
+            (Vec::<Link>::new(), kind::Work::default(), HashMap::new());
         let mut from_below = HashMap::new();
         for (index, (name, block, weights)) in blocks.iter().enumerate() {
             let kind = kinds.iter().position(|kind| *kind == block).expect("every block has a kind");
@@ -73,7 +74,7 @@ impl Chain {
                 from_below.extend(buffers.remove(ours).map(|buffer| (theirs, buffer)));
             }
             for function in &functions[kind][usize::from(block.is_fused)..] {
-                work = [0, 1].map(|part| work[part] + function.work[part]);
+                work = work.and(function.work);
             }
             let (name, weights, is_fused) = (name.clone(), weights.clone(), block.is_fused);
             links.push(Link { name, weights, forward, backward, is_fused });

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anekit_base::Result;
-use anekit_compiler::{Module, Placement, accumulated_terms, canonicalize, lower};
+use anekit_compiler::{Chip, Module, Placement, Step, accumulated_terms, canonicalize, cost, lower};
 use anekit_ir::{Graph, Node};
 use anekit_runtime::device::Devices;
 use anekit_runtime::{Session, Settings};
@@ -14,8 +14,37 @@ use super::instrument::{Site, instrument};
 pub struct Function {
     pub name: String,
     pub sites: Arc<[Site]>,
-    /// Multiply-adds of conv and matmul: in engine programs, and in all.
-    pub work: [usize; 2],
+    pub work: Work,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    /// Those of conv and matmul.
+    multiply_adds: f64,
+    on_engine: f64,
+    /// The latency model's time for the engine programs on the chip.
+    pub estimate_ms: f64,
+}
+
+impl Work {
+    fn of(graph: &Graph, engine: Option<Chip>) -> Self {
+        let own = |node: &Node| Some(accumulated_terms(graph.call(node))? * graph.ty(node.result()).count());
+        let multiply_adds = graph.nodes().iter().filter_map(own).sum::<usize>() as f64;
+        let estimate_ms = engine.map_or(0.0, |chip| cost::estimate(graph, chip).ms);
+        Self { multiply_adds, on_engine: engine.map_or(0.0, |_| multiply_adds), estimate_ms }
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            multiply_adds: self.multiply_adds + other.multiply_adds,
+            on_engine: self.on_engine + other.on_engine,
+            estimate_ms: self.estimate_ms + other.estimate_ms,
+        }
+    }
+
+    pub fn engine_share(self) -> f64 {
+        self.on_engine / self.multiply_adds.max(1.0)
+    }
 }
 
 /// Gives each block's forward and backward function.
@@ -29,11 +58,7 @@ pub fn compile(
         for (direction, graph) in ["forward", "backward"].into_iter().zip(block.derive()?) {
             let (graph, sites) = if chip.is_some() { instrument(&graph)? } else { (graph, Vec::new()) };
             let name = format!("{direction}{index}");
-            functions.push(Function {
-                name: name.clone(),
-                sites: sites.into(),
-                work: [0, multiply_adds(&graph)],
-            });
+            functions.push(Function { name: name.clone(), sites: sites.into(), work: Work::default() });
             graphs.push((name, graph));
         }
     }
@@ -48,19 +73,14 @@ pub fn compile(
                 Module { functions: graphs.into_iter().map(canonical).collect::<Result<_>>()?, links };
             let lowered = lower(&module, chip, None)?;
             for (function, lowered) in functions.iter_mut().zip(&lowered) {
-                let steps = lowered.steps.iter().map(|step| (step.runs_on, multiply_adds(&step.program)));
-                function.work = steps.fold([0, 0], |[engine, all], (place, work)| {
-                    [engine + if place == Placement::Engine { work } else { 0 }, all + work]
-                });
+                let work = |step: &Step<Graph>| {
+                    Work::of(&step.program, (step.runs_on == Placement::Engine).then_some(chip))
+                };
+                function.work = lowered.steps.iter().map(work).fold(Work::default(), Work::and);
             }
             Session::of_lowered(devices, (chip, &lowered), "training programs", settings)?
         }
     };
     let mut functions = functions.into_iter();
     Ok((session, std::iter::from_fn(|| Some([functions.next()?, functions.next()?])).collect()))
-}
-
-fn multiply_adds(graph: &Graph) -> usize {
-    let own = |node: &Node| Some(accumulated_terms(graph.call(node))? * graph.ty(node.result()).count());
-    graph.nodes().iter().filter_map(own).sum()
 }

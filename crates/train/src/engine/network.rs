@@ -9,6 +9,7 @@ use anekit_runtime::device::Devices;
 use anekit_runtime::{Port, Session, Settings};
 
 use super::chain::{Chain, Link};
+use super::kind::Work;
 use super::loss_scale::LossScale;
 use super::scales::Seeds;
 use super::{Block, Parameters, Use, port};
@@ -68,7 +69,7 @@ pub struct Network {
     updates: u32,
     progress: Progress,
     reported_busy: Duration,
-    pub engine_flop_share: f64,
+    pub work: Work,
 }
 
 impl Network {
@@ -90,7 +91,7 @@ impl Network {
             updates: 0,
             progress: Progress::default(),
             reported_busy: Duration::ZERO,
-            engine_flop_share: work[0] as f64 / work[1].max(1) as f64,
+            work,
         })
     }
 

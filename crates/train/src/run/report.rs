@@ -32,6 +32,8 @@ pub struct Step {
     pub compiles: u64,
     /// The share of conv and matmul multiply-adds that is in engine programs, from 0 to 1.
     pub engine_flop_share: f64,
+    /// An estimate of the time that the step's engine programs take on the chip. `None` on `cpu`.
+    pub estimate_ms: Option<f64>,
     /// The whole step, without validating and saving.
     pub time: Duration,
     /// Parts of `time`, by name. The names may change between releases.
@@ -53,6 +55,7 @@ impl Step {
             "ms": self.time.as_micros() as f64 / 1e3,
             "compiles": self.compiles,
             "engine_flop_share": self.engine_flop_share,
+            "estimate_ms": self.estimate_ms,
             "lr": self.learning_rate,
             "gradient_norm": self.gradient_norm,
             "loss_scale": self.loss_scale,

@@ -92,6 +92,7 @@ impl Training {
             tokens: outcome.targets,
             compiles: self.trainer.compiles(),
             engine_flop_share: self.trainer.engine_flop_share(),
+            estimate_ms: self.trainer.estimate_ms().map(|ms| ms * self.recipe().accumulate as f64),
             time,
             phases: vec![
                 ("forward", times.forward),
