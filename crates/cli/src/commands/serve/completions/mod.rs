@@ -1,0 +1,102 @@
+//! /v1/chat/completions and /v1/completions.
+
+mod request;
+mod shapes;
+
+use std::convert::Infallible;
+use std::ops::ControlFlow;
+
+use anekit::{Generation, ModelKind, Result};
+use axum::body::Body;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::response::IntoResponse;
+use futures_util::{StreamExt, stream};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use self::request::Wanted;
+use self::shapes::{Shapes, event};
+use super::failure::{Outcome, reply};
+use super::log::Entry;
+use super::queue::Running;
+use super::routes::Call;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Chat,
+    Text,
+}
+
+pub async fn chat(call: Call) -> Outcome {
+    complete(call, Route::Chat).await
+}
+
+pub async fn text(call: Call) -> Outcome {
+    complete(call, Route::Text).await
+}
+
+async fn complete(mut call: Call, route: Route) -> Outcome {
+    let card = call.model(ModelKind::Decoder)?;
+    let Wanted { prompt, options, streams, streams_usage } = Wanted::read(call.fields, route)?;
+    // The worker never waits for a reader. The context bounds what can pile up.
+    let (sender, pieces) = unbounded_channel();
+    let entry = call.entry.clone();
+    let running = call.server.queue.start(move |models, cancellation| {
+        let cancellation = cancellation.clone();
+        let options = options.cancel_if(move || cancellation.is_cancelled());
+        let on_text = |piece: &str| match streams && sender.send(piece.to_owned()).is_err() {
+            true => ControlFlow::Break(()),
+            false => ControlFlow::Continue(()),
+        };
+        let answer = models.with(card.index, |model| model.decoder()?.stream(prompt, &options, on_text));
+        answer.inspect(|answer| entry.add(summary(answer)))
+    });
+    let (running, shapes) = (running.await?, Shapes::new(route, card.id, streams_usage));
+    if streams {
+        Events { pieces, running, shapes, entry: call.entry }.start().await
+    } else {
+        Ok(reply(&shapes.whole(&running.finish().await??)))
+    }
+}
+
+fn summary(answer: &Generation) -> String {
+    let (prompt, cached, new) = (answer.prompt_tokens.len(), answer.cached_tokens, answer.tokens.len());
+    format!("{prompt} prompt tokens ({cached} cached), {new} new, {}", answer.finish.name())
+}
+
+/// An answer on its way out as server-sent events. Dropping it cancels the work.
+struct Events {
+    pieces: UnboundedReceiver<String>,
+    running: Running<Result<Generation>>,
+    shapes: Shapes,
+    entry: Entry,
+}
+
+impl Events {
+    /// Waits for the first text, so that what fails before it gets its own status.
+    async fn start(mut self) -> Outcome {
+        let opening = self.shapes.opening();
+        let body = match self.pieces.recv().await {
+            Some(piece) => {
+                let first = stream::iter([opening + &self.shapes.piece(&piece)]);
+                let rest = stream::unfold(Some(self), async |events| Some(events?.next().await));
+                Body::from_stream(first.chain(rest).map(Ok::<_, Infallible>))
+            }
+            None => Body::from(opening + &self.shapes.closing(&self.running.finish().await??)),
+        };
+        Ok(([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], body).into_response())
+    }
+
+    async fn next(mut self) -> (String, Option<Self>) {
+        if let Some(piece) = self.pieces.recv().await {
+            return (self.shapes.piece(&piece), Some(self));
+        }
+        let answer: Outcome<_> = async { Ok(self.running.finish().await??) }.await;
+        match answer {
+            Ok(answer) => (self.shapes.closing(&answer), None),
+            Err(failure) => {
+                self.entry.failed(&failure);
+                (event(&failure.to_json()), None)
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Takes a JSON object apart, so that every error names its parameter and nothing is silently ignored.
+
+use axum::http::StatusCode;
+use serde_json::{Map, Value};
+
+use super::failure::{Failure, Outcome};
+
+pub struct Fields {
+    /// What precedes a field's name in an error, such as `messages[2].`.
+    prefix: String,
+    left: Map<String, Value>,
+}
+
+impl Fields {
+    pub fn parse(body: &[u8]) -> Outcome<Self> {
+        let problem = match serde_json::from_slice(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body)) {
+            Ok(Value::Object(left)) => return Ok(Self { prefix: String::new(), left }),
+            Ok(_) => "the body is not an object".into(),
+            Err(error) => format!("the body is not JSON: {error}"),
+        };
+        Err(Failure::new(StatusCode::BAD_REQUEST, "invalid_json", problem + "; send a JSON object in UTF-8"))
+    }
+
+    pub fn nested(value: Value, place: &str) -> Outcome<Self> {
+        match value {
+            Value::Object(left) => Ok(Self { prefix: format!("{place}."), left }),
+            _ => Err(Failure::invalid(place, "must be an object")),
+        }
+    }
+
+    pub fn place(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    /// A null counts as absent.
+    pub fn take(&mut self, name: &str) -> Option<Value> {
+        self.left.shift_remove(name).filter(|value| !value.is_null())
+    }
+
+    pub fn optional<T>(
+        &mut self,
+        name: &str,
+        expected: &str,
+        convert: impl FnOnce(Value) -> Option<T>,
+    ) -> Outcome<Option<T>> {
+        let converted = self.take(name).map(convert);
+        converted.map(|value| value.ok_or_else(|| self.must_be(name, expected))).transpose()
+    }
+
+    pub fn required<T>(
+        &mut self,
+        name: &str,
+        expected: &str,
+        convert: impl FnOnce(Value) -> Option<T>,
+    ) -> Outcome<T> {
+        self.optional(name, expected, convert)?
+            .ok_or_else(|| Failure::invalid(&self.place(name), &format!("is missing; give {expected}")))
+    }
+
+    pub fn flag(&mut self, name: &str) -> Outcome<bool> {
+        Ok(self.optional(name, "true or false", |value| value.as_bool())?.unwrap_or(false))
+    }
+
+    pub fn count(&mut self, name: &str) -> Outcome<Option<usize>> {
+        self.optional(name, "a whole number from 1 up", |value| whole(&value).filter(|&count| count > 0))
+    }
+
+    pub fn number(&mut self, name: &str, most: f64) -> Outcome<Option<f32>> {
+        let number = |value: Value| value.as_f64().filter(|number| (0.0..=most).contains(number));
+        Ok(self.optional(name, &format!("a number from 0 to {most}"), number)?.map(|number| number as f32))
+    }
+
+    /// Accepts a parameter that is not implemented, if it has one of the values that ask for nothing.
+    pub fn neutral(&mut self, name: &str, neutral: &[Value]) -> Outcome<()> {
+        let Some(given) = self.take(name) else { return Ok(()) };
+        let is_same =
+            |value: &Value| *value == given || value.is_number() && value.as_f64() == given.as_f64();
+        if neutral.iter().any(is_same) {
+            return Ok(());
+        }
+        let other = neutral.first().map(|value| format!(", or set it to {value}")).unwrap_or_default();
+        Err(Failure::unsupported(&self.place(name), &format!("leave it out{other}")))
+    }
+
+    /// Refuses what was not taken, except `harmless` fields, which cannot change an answer.
+    pub fn finish(self, harmless: &[&str]) -> Outcome<()> {
+        match self.left.iter().find(|(name, value)| !value.is_null() && !harmless.contains(&name.as_str())) {
+            Some((name, _)) => Err(Failure::unsupported(&self.place(name), "leave it out")),
+            None => Ok(()),
+        }
+    }
+
+    fn must_be(&self, name: &str, expected: &str) -> Failure {
+        Failure::invalid(&self.place(name), &format!("must be {expected}"))
+    }
+}
+
+pub fn whole(value: &Value) -> Option<usize> {
+    value.as_u64()?.try_into().ok()
+}
+
+pub fn string(value: Value) -> Option<String> {
+    if let Value::String(text) = value { Some(text) } else { None }
+}
+
+pub fn list(value: Value) -> Option<Vec<Value>> {
+    if let Value::Array(items) = value { Some(items) } else { None }
+}
+
+/// One string, or a list of them.
+pub fn strings(value: Value) -> Option<Vec<String>> {
+    match value {
+        Value::String(text) => Some(vec![text]),
+        value => list(value)?.into_iter().map(string).collect(),
+    }
+}
