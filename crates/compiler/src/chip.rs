@@ -47,6 +47,11 @@ impl Chip {
         self.tier == 0
     }
 
+    /// Whether int8 weights stay compressed in memory. The M1's compiler expands them (ane-guide, chapter 7).
+    pub fn streams_int8(self) -> bool {
+        self.generation >= 2
+    }
+
     /// The most positions on either of the last two axes.
     pub fn max_extent(self) -> usize {
         if self.generation >= 4 { 65536 } else { 16384 }

@@ -1,6 +1,6 @@
 //! The op forms that other projects have run on hardware. The compiler emits no others.
 
-use anekit_ir::{Node, Operand};
+use anekit_ir::{Node, Op, Operand};
 
 /// The ways into Apple's runtime on which a form is known to have run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,11 +29,13 @@ const ON_BOTH: [&str; 15] = [
 ];
 
 /// sin, cos and atan have run too, but err by up to 0.12 (ane-guide, chapter 3), so they stay on the host.
-const ON_E5RT: [&str; 37] = [
+const ON_E5RT: [&str; 39] = [
     "abs(x)",
     "avg_pool(ceil_mode, exclude_padding_from_average, kernel_sizes, pad, pad_type, strides, x)",
     "ceil(x)",
     "clip(alpha, beta, x)",
+    "constexpr_affine_dequantize()",
+    "constexpr_lut_to_dense(indices, lut)",
     "conv_transpose(dilations, groups, pad, pad_type, strides, weight, x)",
     "depth_to_space(block_size, x)",
     "elu(alpha, x)",
@@ -71,6 +73,10 @@ const ON_E5RT: [&str; 37] = [
 
 /// The op's name and its operands' names in alphabetical order: `softmax(axis, x)`.
 pub fn form_of(node: &Node) -> String {
+    // Its operands are spelt as attributes.
+    if node.op == Op::ConstexprAffineDequantize {
+        return format!("{}()", node.op);
+    }
     let present =
         node.op.schema().slots.iter().zip(&node.operands).filter(|(_, operand)| **operand != Operand::Absent);
     let mut names: Vec<&str> = present.map(|(slot, _)| slot.name).collect();

@@ -39,6 +39,12 @@ impl Canonical {
     pub fn graph(&self) -> &Graph {
         &self.graph
     }
+
+    /// The result of a pass that keeps the ports, and adds only ops that [`canonicalize`] could have given.
+    pub fn rewritten(&self, pass: impl FnOnce(&Graph) -> Result<Graph>) -> Result<Self> {
+        let (input_dtypes, output_dtypes) = (self.input_dtypes.clone(), self.output_dtypes.clone());
+        Ok(Self { graph: pass(&self.graph)?, input_dtypes, output_dtypes })
+    }
 }
 
 /// Rewrites a graph into the few ops that the later passes know. The result suits every chip.

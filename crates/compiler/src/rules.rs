@@ -5,7 +5,7 @@ mod advice;
 mod tests;
 
 use anekit_ir::ops::Convolution;
-use anekit_ir::{Call, DType, Graph, Node, Op, Semantics, Source, Value};
+use anekit_ir::{Call, Codec, Constant, DType, Graph, Node, Op, Semantics, Source, Value};
 
 use crate::{Chip, MOST_WEIGHT_BYTES};
 
@@ -142,7 +142,8 @@ rules! {
         hit.then(|| "it joins slices that start inside the last axis".into())
     };
     INT8_ACTIVATION_RANGE "int8-activation-range" &[1, 2, 5], NarrowRange, "use fp16 weights", "ANEForge, _targets.py", |call, node, _| {
-        let int8 = |input| call.graph.producer(input).is_some_and(|weight| weight.op == Op::ConstexprAffineDequantize);
+        let int8 = |input| call.graph.producer(input).is_some_and(|weight| weight.op == Op::ConstexprAffineDequantize)
+            || matches!(call.graph.constant(input).and_then(Constant::codec), Some(Codec::Scales(_)));
         (matches!(call.op, Op::Matmul | Op::Linear | Op::Conv) && node.inputs().any(int8)).then(|| "its weights are int8".into())
     };
     SOFTPLUS_RANGE "softplus-range" &[5], Wrong, "use softplus(min(x, 10)) + relu(x - 10)", "ANEForge, report 113", |call, _, _| {

@@ -106,7 +106,7 @@ enum Identity {
     Content(Tensor),
     /// The writer keeps the constant alive, so no other can come to have its address.
     Place {
-        address: usize,
+        addresses: [usize; 2],
         count: usize,
         stored: DType,
         factor: u32,
@@ -141,7 +141,7 @@ impl BlobWriter {
             (Identity::Content(flat.clone()), flat.into())
         } else {
             let place = Identity::Place {
-                address: stored.bytes().as_ptr().addr(),
+                addresses: constant.addresses(),
                 count: ty.count(),
                 stored: stored.dtype(),
                 factor: constant.factor().to_bits(),

@@ -3,6 +3,7 @@
 mod array;
 mod builder;
 mod call;
+mod codec;
 mod compose;
 mod constant;
 mod gradient;
@@ -18,6 +19,7 @@ mod verify;
 pub use array::{Array, contiguous_strides};
 pub use builder::Builder;
 pub use call::Call;
+pub use codec::Codec;
 pub use compose::Parts;
 pub use constant::Constant;
 pub use gradient::gradients;

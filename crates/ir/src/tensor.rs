@@ -159,10 +159,14 @@ impl Tensor {
         let inner: usize = ty.shape[axis + 1..].iter().product();
         let runs =
             (0..outer).map(|run| (run * extent + begin) * inner..(run * extent + begin + size) * inner);
-        let bytes = match self.dtype().bits() / 8 {
-            0 => return Self::from_values(ty, runs.flatten().map(|index| self.get(index))),
-            width if outer == 1 => self.bytes.slice(begin * inner * width..(begin + size) * inner * width),
-            width => runs.flat_map(|run| &self.bytes[run.start * width..run.end * width]).copied().collect(),
+        let bits = self.dtype().bits();
+        if [extent, begin, size].iter().any(|positions| !(positions * inner * bits).is_multiple_of(8)) {
+            return Self::from_values(ty, runs.flatten().map(|index| self.get(index)));
+        }
+        let mut spans = runs.map(|run| run.start * bits / 8..run.end * bits / 8);
+        let bytes = match outer {
+            1 => self.bytes.slice(spans.next().unwrap_or_default()),
+            _ => spans.flat_map(|span| &self.bytes[span]).copied().collect(),
         };
         Self { ty, bytes }
     }

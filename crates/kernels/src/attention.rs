@@ -1,5 +1,7 @@
 //! Attention in fp32. Keys that a mask of -inf hides from a whole block of queries are not read.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 use crate::matmul::{Matrix, Product, piece};
@@ -42,10 +44,12 @@ pub fn attention<'a>(
     assert_eq!(out.len(), heads * queries * width);
     // With one query each, the heads of a group become the rows of one block and share its reads.
     let (heads_per_task, rows) = if queries == 1 { (group, group) } else { (1, queries) };
-    let blocks = rows.div_ceil(BLOCK_QUERIES);
     let (simd, out) = (pool.simd, Shared::new(out));
+    let packed = packed_blocks(simd, parts);
+    let blocks = if packed.is_empty() { rows.div_ceil(BLOCK_QUERIES) } else { packed.len() };
     pool.run(heads / heads_per_task * blocks, &|task, scratch| {
-        let (head, block) = (task / blocks * heads_per_task, piece(task % blocks, BLOCK_QUERIES, rows));
+        let (head, own) = (task / blocks * heads_per_task, packed.get(task % blocks));
+        let block = own.map_or_else(|| piece(task % blocks, BLOCK_QUERIES, rows), |own| own.queries.clone());
         let rows_of = |view| {
             match Matrix::of(view, head) {
                 matrix if queries == 1 => Matrix { rows, row_stride: view.layout.strides[1], ..matrix },
@@ -53,17 +57,72 @@ pub fn attention<'a>(
             }
             .with_rows(block.clone())
         };
-        let visible = |part: &AttentionPart<'a>| Visible {
-            keys: Matrix::of(part.keys, head / group),
-            values: Matrix::of(part.values, head / group),
-            mask: rows_of(part.mask),
-            len: 0,
+        let visible = |part: &AttentionPart<'a>| {
+            let keys = own.map_or(0..part.keys.layout.shape[2], |own| own.keys.clone());
+            Visible {
+                keys: Matrix::of(part.keys, head / group).with_rows(keys.clone()),
+                values: Matrix::of(part.values, head / group).with_rows(keys.clone()),
+                mask: rows_of(part.mask).with_columns(keys),
+                len: 0,
+            }
         };
         let mut parts: SmallVec<[Visible<'_>; 20]> = parts.iter().map(visible).collect();
         // SAFETY: each task has its own rows of the result.
         let out = unsafe { out.part((head * queries + block.start) * width, block.len() * width) };
-        attend(simd, scratch, rows_of(query), &mut parts, scale, out);
+        attend(simd, scratch, rows_of(query), &mut parts, scale, own.is_some(), out);
     });
+}
+
+/// Queries that all see the same stretch of keys.
+struct PackedBlock {
+    queries: Range<usize>,
+    keys: Range<usize>,
+}
+
+type PackedBlocks = SmallVec<[PackedBlock; 256]>;
+
+/// The blocks of a mask whose queries see stretches of keys that do not overlap, as when several texts
+/// are packed into one sequence. Each text then gets exactly what it would alone. Empty for any other mask.
+fn packed_blocks(simd: Simd, parts: &[AttentionPart<'_>]) -> PackedBlocks {
+    let mut blocks = PackedBlocks::new();
+    let [part] = parts else { return blocks };
+    let (layout, mask) = (part.mask.layout, Matrix::of(part.mask, 0));
+    let is_shared = (0..2).all(|axis| layout.shape[axis] == 1 || layout.strides[axis] == 0);
+    if !is_shared || mask.rows != mask.columns || mask.rows == 1 || mask.row_stride == 0 {
+        return blocks;
+    }
+    with_lanes!(simd, |l| for row in 0..mask.rows {
+        let keys = visible_stretch(l, mask.row(row));
+        match blocks.last_mut() {
+            Some(last) if last.keys == keys && last.queries.len() < BLOCK_QUERIES => {
+                last.queries.end += 1;
+                continue;
+            }
+            last if keys.is_empty()
+                || last.as_ref().is_some_and(|last| last.keys != keys && last.keys.end > keys.start) =>
+            {
+                blocks.clear();
+                break;
+            }
+            _ => {}
+        }
+        blocks.push(PackedBlock { queries: row..row + 1, keys });
+    });
+    blocks
+}
+
+/// From the first key that is not hidden to the last.
+#[inline(always)]
+fn visible_stretch<L: Lanes>(l: L, mask: Run<'_>) -> Range<usize> {
+    let (mut first, mut end) = (mask.len, 0);
+    for start in (0..mask.len).step_by(L::N) {
+        let x = mask.load(l, start, f32::NEG_INFINITY);
+        if !x.equals(x.all(f32::NEG_INFINITY)).all() {
+            (first, end) = (first.min(start), mask.len.min(start + L::N));
+        }
+    }
+    let is_seen = |key: &usize| mask.get(*key) != f32::NEG_INFINITY;
+    (first..end).find(is_seen).unwrap_or(0)..(first..end).rfind(is_seen).map_or(0, |key| key + 1)
 }
 
 fn attend(
@@ -72,6 +131,7 @@ fn attend(
     query: Matrix<'_>,
     parts: &mut [Visible<'_>],
     scale: f32,
+    is_packed: bool,
     out: &mut [f32],
 ) {
     for part in parts.iter_mut() {
@@ -103,15 +163,20 @@ fn attend(
         right,
         gather: None,
         in_panels: false,
+        compressed: None,
         read_after: None,
         arithmetic: Arithmetic::Float,
         accumulate,
         left_key: None,
     };
 
+    // A product of few rows adds in another order unless it accumulates, and padding changes the rows.
+    if is_packed {
+        scores.fill(0.0);
+    }
     for (part, columns) in placed() {
         let keys = part.keys.with_rows(0..part.len).transposed();
-        product(query, keys, false).compute(
+        product(query, keys, is_packed).compute(
             simd,
             &mut scratch.packing,
             &mut Block::of(scores, total, columns),

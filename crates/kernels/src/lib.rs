@@ -14,6 +14,7 @@ mod memory;
 mod optimizer;
 mod patches;
 mod pool;
+pub mod rounding;
 mod rows;
 mod simd;
 #[cfg(test)]
@@ -23,7 +24,7 @@ mod walk;
 pub use attention::{AttentionPart, attention};
 pub use elementwise::{Binary, Unary, binary, copy, unary};
 pub use layout::{Elements, Format, Layout, View};
-pub use matmul::{PANEL_WIDTH, matmul};
+pub use matmul::{Codec, Compressed, PANEL_WIDTH, matmul, matmul_compressed};
 pub use memory::Floats;
 pub use optimizer::{AdamStep, Vectors};
 pub use patches::{Epilogue, Fold, Patches, convolve, fold_patches};

@@ -25,7 +25,7 @@ pub struct AdamStep {
 
 /// The pool's instruction set, for work on one thread.
 #[derive(Clone, Copy)]
-pub struct Vectors(Simd);
+pub struct Vectors(pub(crate) Simd);
 
 impl Pool {
     /// Shares `items` out among the threads.

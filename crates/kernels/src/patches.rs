@@ -99,6 +99,7 @@ pub fn convolve(
                 false => first.with_columns(columns.clone()),
             },
             in_panels,
+            compressed: None,
             read_after: epilogue.residual.map(|all| (all[rows.start * n + columns.start..].as_ptr(), n)),
             arithmetic,
             accumulate: false,

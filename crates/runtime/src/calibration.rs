@@ -9,8 +9,11 @@ use anekit_ir::{Graph, Value};
 use crate::device::{Devices, Processor, lock};
 use crate::{Session, Settings};
 
-#[derive(Clone, Default)]
-pub(crate) struct Recorder(Arc<Mutex<Ranges>>);
+/// Sees each value with its name and the length of its rows.
+#[derive(Clone)]
+pub(crate) struct Recorder(Arc<Tap>);
+
+type Tap = dyn Fn(&RangeKey, &[f32], usize) + Send + Sync;
 
 /// A [`Recorder`] that knows one graph's values.
 pub(crate) struct GraphRecorder {
@@ -28,14 +31,14 @@ impl Recorder {
 impl GraphRecorder {
     pub fn record(&self, value: Value, values: &[f32]) {
         if let Some(key) = &self.keys[value.index()] {
-            lock(&self.recorder.0).record(key, values, self.graph.ty(value).width());
+            (self.recorder.0)(key, values, self.graph.ty(value).width());
         }
     }
 }
 
 /// Whatever runs in its sessions widens its ranges.
 pub struct Calibration {
-    recorder: Recorder,
+    ranges: Arc<Mutex<Ranges>>,
     device: Processor,
 }
 
@@ -45,8 +48,20 @@ impl Calibration {
     }
 
     pub fn on(host: &Processor) -> Self {
-        let recorder = Recorder::default();
-        Self { device: host.recording(recorder.clone()), recorder }
+        let ranges = Arc::<Mutex<Ranges>>::default();
+        let widened = ranges.clone();
+        Self {
+            ranges,
+            ..Self::tapped(host, move |key, values, width| lock(&widened).record(key, values, width))
+        }
+    }
+
+    /// One that shows the values to `tap`, and keeps no ranges.
+    pub(crate) fn tapped(
+        host: &Processor,
+        tap: impl Fn(&RangeKey, &[f32], usize) + Send + Sync + 'static,
+    ) -> Self {
+        Self { device: host.recording(Recorder(Arc::new(tap))), ranges: Arc::default() }
     }
 
     pub fn session(&self, module: &Module) -> Session {
@@ -55,6 +70,6 @@ impl Calibration {
     }
 
     pub fn ranges(&self) -> Ranges {
-        lock(&self.recorder.0).clone()
+        lock(&self.ranges).clone()
     }
 }

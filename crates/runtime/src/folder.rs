@@ -30,6 +30,9 @@ pub struct Plan {
     /// What a language model needs besides its programs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decoder: Option<serde_json::Value>,
+    /// The same for an embedding model or a reranker.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encoder: Option<serde_json::Value>,
 }
 
 pub struct CompiledFolder {
@@ -121,8 +124,20 @@ impl Artifacts {
                 Result::<String>::Ok(folder)
             })?);
         }
-        let plan = Plan { format: FORMAT.into(), version: VERSION, chip, functions: planned, decoder };
+        let plan = Plan {
+            format: FORMAT.into(),
+            version: VERSION,
+            chip,
+            functions: planned,
+            decoder,
+            encoder: None,
+        };
         Ok(Self { plan, programs, weights })
+    }
+
+    pub fn of_encoder(mut self, section: serde_json::Value) -> Self {
+        self.plan.encoder = Some(section);
+        self
     }
 
     /// Feeds all that [`Artifacts::write`] would write to a hasher.
@@ -159,8 +174,10 @@ fn weight_file(index: usize) -> String {
 fn weight_file_for(program: &Graph, files: &mut Vec<BlobWriter>, homes: &mut HashMap<usize, usize>) -> usize {
     let constants =
         program.nodes().iter().flat_map(|node| node.inputs()).filter_map(|input| program.constant(input));
-    let large: Vec<&Constant> = constants.filter(|constant| constant.ty().byte_len() >= 1 << 20).collect();
-    let address = |constant: &Constant| constant.stored().bytes().as_ptr().addr();
+    let codes = program.nodes().iter().filter_map(|node| program.call(node).compressed());
+    let all = constants.cloned().chain(codes.map(|weights| weights.stored().clone().into()));
+    let large: Vec<Constant> = all.filter(|constant| constant.ty().byte_len() >= 1 << 20).collect();
+    let address = |constant: &Constant| constant.addresses()[0];
     if let Some(&file) = large.iter().find_map(|constant| homes.get(&address(constant))) {
         return file;
     }

@@ -57,6 +57,7 @@ struct Lowering {
 impl Model {
     /// With `as_is` the program goes to the device with no rewriting.
     pub fn load(path: &Path, options: &ReadOptions, as_is: bool, settings: &Settings) -> Result<Self> {
+        refuse_quantization(settings)?;
         let origin = |signature, as_is, devices| Origin {
             path: path.to_owned(),
             options: options.clone(),
@@ -74,6 +75,10 @@ impl Model {
             let cause = format!("{} is a compiled language model", path.display());
             return Err(Error::invalid(cause, "use `anekit generate` or `anekit score`"));
         }
+        if folder.plan.encoder.is_some() && function.is_none() {
+            let cause = format!("{} is a compiled encoder", path.display());
+            return Err(Error::invalid(cause, "use `anekit embed` or `anekit rerank`"));
+        }
         let devices = settings.open_devices(Some(folder.plan.chip))?;
         let shaped = Shaped::ready(&Session::of_folder(devices.clone(), &folder)?, function.unwrap_or(MAIN))?;
         let is_compiled = |(name, shape): &&(String, Vec<usize>)| {
@@ -89,6 +94,7 @@ impl Model {
 
     /// A graph in memory has no flexible inputs, so it is never read again.
     pub fn from_graph(graph: Graph, as_is: bool, settings: &Settings) -> Result<Self> {
+        refuse_quantization(settings)?;
         if graph.outputs().is_empty() {
             return Err(Error::invalid("the graph has no outputs", "name a result with `Graph::output`"));
         }
@@ -262,6 +268,15 @@ impl Lowering {
         origin.settings.reporter.send(Event::Working(&format!("compiling for {}", self.chip)));
         Rounds::load(&origin.printed(self.chip, &lower(&self.source.module, self.chip, ranges)?)?, MAIN)
     }
+}
+
+fn refuse_quantization(settings: &Settings) -> Result<()> {
+    let refusal = |form| {
+        let remedy =
+            format!("compile it with {form} weights, and load the compiled folder without that option");
+        Error::invalid("only a language model is quantized as it is loaded", remedy)
+    };
+    settings.quantization.map(refusal).map_or(Ok(()), Err)
 }
 
 /// The largest magnitude among floats that are neither infinite nor masks.

@@ -1,7 +1,7 @@
 //! Explains an overflow that a program's `peak` output has shown, by replaying the program.
 
 use anekit_base::{Error, ErrorKind, Result};
-use anekit_compiler::Chip;
+use anekit_compiler::{Chip, Rule};
 use anekit_cpu::{Executable, Mode};
 use anekit_ir::{Graph, Op, Value};
 
@@ -51,7 +51,13 @@ pub fn explain(host: &Processor, graph: &Graph, chip: Chip, inputs: &[Buffer]) -
         Some((node, value)) => {
             let (peak, place) =
                 (exact[value.index()].peak, format!("{} `{}` overflows on {chip}", node.op, node.label));
+            let operand = node.inputs().next().map_or(0.0, |operand| on_chip[operand.index()].peak);
             match node.op {
+                _ if operand > 4094.0 && Rule::INT8_ACTIVATION_RANGE.check(graph, node, chip).is_some() => {
+                    format!(
+                        "{place}: its input reaches {operand}, and with int8 weights this chip ends at 4094"
+                    )
+                }
                 Op::Matmul | Op::Conv if peak < 32768.0 => format!("{place}: a partial sum passes 32768"),
                 Op::Matmul | Op::Conv => {
                     format!("{place}: it reaches {peak}, and the chip's sums end at 32768")

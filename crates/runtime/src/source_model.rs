@@ -3,15 +3,14 @@
 use std::path::Path;
 
 use anekit_base::Result;
-use anekit_compiler::{Chip, Function, Module, Placement, PortSpec, Ranges, Step, canonicalize, lower};
+use anekit_compiler::{Chip, Function, Module, Placement, PortSpec, Step, canonicalize, lower};
 use anekit_formats::state::{self, update_of};
 use anekit_formats::{ReadOptions, Signature, read_signature};
 use anekit_ir::{Graph, Names, Rewriter, Tensor};
 
-use crate::device::Processor;
 use crate::folder::{Artifacts, CompiledFolder, publish};
 use crate::rounds::{Rounds, state_names};
-use crate::{Calibration, Settings, conform};
+use crate::{Calibration, Quantizer, Settings, conform};
 
 pub(crate) const MAIN: &str = "main";
 
@@ -42,21 +41,21 @@ impl SourceModel {
     }
 
     /// Successive samples are successive runs.
-    fn ranges(
+    fn run_samples(
         &self,
-        host: &Processor,
+        calibration: &Calibration,
         signature: &Signature,
         samples: &[Vec<(String, Tensor)>],
-    ) -> Result<Ranges> {
-        let (calibration, mut state) = (Calibration::on(host), Vec::new());
+    ) -> Result<()> {
+        let mut state = Vec::new();
         for sample in samples {
             state = self.calibrate(
-                &calibration,
+                calibration,
                 &conform(&self.inputs, &signature.arrange(sample), false)?,
                 &state,
             )?;
         }
-        Ok(calibration.ranges())
+        Ok(())
     }
 }
 
@@ -130,15 +129,24 @@ pub struct Compilation<'a> {
 impl Compilation<'_> {
     pub(crate) fn lower(&self, signature: &Signature) -> Result<Vec<Function<Graph>>> {
         let (host, first) = (self.settings.processor()?, self.samples.first().map_or(&[][..], Vec::as_slice));
-        let source =
+        let mut source =
             SourceModel::new(&host.read_model(self.path, &signature.fix_shapes(self.options, first))?)?;
+        if let Some(form) = self.settings.quantization {
+            form.advise(self.chip, self.settings);
+            let run_samples =
+                &|calibration: &Calibration| source.run_samples(calibration, signature, self.samples);
+            source.module =
+                Quantizer { module: &source.module, form, run_samples, settings: self.settings }.run()?;
+        }
         if self.samples.is_empty() {
             self.settings.reporter.notice(
                 "without sample inputs nothing is scaled, so small sums lose precision and large ones fail",
             );
             return lower(&source.module, self.chip, None);
         }
-        lower(&source.module, self.chip, Some(&source.ranges(&host, signature, self.samples)?))
+        let calibration = Calibration::on(&host);
+        source.run_samples(&calibration, signature, self.samples)?;
+        lower(&source.module, self.chip, Some(&calibration.ranges()))
     }
 
     pub fn write_folder(&self, out: &Path) -> Result<CompiledFolder> {

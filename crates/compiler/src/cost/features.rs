@@ -128,7 +128,7 @@ impl Features {
                 match storage(graph, input) {
                     None => kernel.operand_bytes += bytes(input),
                     Some(storage) => {
-                        if storage != Storage::Dense {
+                        if storage != Storage::Dense && (storage != Storage::Integer || chip.streams_int8()) {
                             kernel.storage = storage;
                         }
                         if bytes(input) > RESIDENT_BYTES || resident.insert(input) {

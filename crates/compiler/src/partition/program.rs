@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_base::Result;
-use anekit_ir::{Builder, DType, Graph, Op, Rewriter, Shape, Type, Value};
+use anekit_ir::{Builder, Constant, DType, Graph, Node, Op, Rewriter, Shape, Type, Value};
 
 use super::Crossing;
 use super::placement::Stage;
@@ -27,6 +27,11 @@ pub fn build(
     let float = if on_engine { DType::Fp16 } else { DType::Fp32 };
     let (mut rewriter, mut peak) = (Rewriter::bare(graph), None);
     for node in &stage.nodes {
+        if let Some((old, weights)) = compressed_weights(graph, node).filter(|(old, _)| !rewriter.has(*old)) {
+            let builder = rewriter.new.label(format!("{}_weight", node.label));
+            let new = builder.add_weights(weights.with_dtype(float))?;
+            rewriter.set(old, new);
+        }
         let inputs: Vec<Value> = node
             .inputs()
             .map(|input| enter(&mut rewriter, input, crossings, float))
@@ -60,6 +65,17 @@ pub fn build(
         program: rewriter.new.finish(),
         peak: peak.map(|_| peak_name.into()),
     })
+}
+
+/// Compressed weights where the chip has taken them. Any others are written out in full.
+fn compressed_weights<'g>(graph: &'g Graph, node: &'g Node) -> Option<(Value, &'g Constant)> {
+    let call = graph.call(node);
+    let value = match node.op {
+        Op::Matmul if call.flag("transpose_y") && call.ty("y").rank() == 2 => call.value("y"),
+        Op::Conv => call.value("weight"),
+        _ => return None,
+    };
+    Some((value, graph.constant(value).filter(|weights| weights.codec().is_some())?))
 }
 
 /// What stands for `old`, which becomes a constant or an input if an earlier op here did not make it.

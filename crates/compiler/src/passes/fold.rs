@@ -1,4 +1,5 @@
-//! Computes ops on constants once, compressed weights among them.
+//! Computes ops on constants once, compressed weights among them. Those in a form that the chip
+//! reads become constants that are still compressed.
 
 use anekit_base::Result;
 use anekit_ir::{Constant, Graph, Semantics, rewrite};
@@ -10,6 +11,9 @@ const MOST_GROWTH: usize = 1 << 20;
 
 pub fn fold_constants(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |rewriter, node| {
+        if let Some(weights) = graph.call(node).compressed() {
+            return Ok(one(rewriter.new.add_constant(weights)));
+        }
         let inputs: Vec<_> = node.inputs().map(|input| rewriter.get(input)).collect();
         let constants: Option<Vec<Constant>> =
             inputs.iter().map(|&input| rewriter.new.constant(input).cloned()).collect();

@@ -81,6 +81,7 @@ fn passes_infinity_on(op: Op) -> bool {
 /// Whether finite inputs could give an infinite result.
 fn can_overflow(graph: &Graph, node: &Node, chip: Chip, weights: &mut WeightStatistics) -> bool {
     match node.op {
+        Op::Matmul if Rule::INT8_ACTIVATION_RANGE.check(graph, node, chip).is_some() => true,
         Op::Matmul => weights.bound_after_norm(graph, node).is_none_or(|bound| bound >= SUM_LIMIT),
         Op::Add | Op::Sub | Op::Mul | Op::RealDiv | Op::Pow | Op::Conv | Op::Attention => true,
         Op::Exp | Op::Exp2 | Op::ConvTranspose | Op::Inverse | Op::Rsqrt | Op::LeakyRelu => true,

@@ -7,18 +7,20 @@
 use std::collections::HashMap;
 
 use anekit_base::Result;
-use anekit_ir::{DType, Graph, Node, Op, Port, Rewriter, Value};
+use anekit_ir::{Codec, DType, Graph, Node, Op, Port, Rewriter, Value};
 
 use super::ranges::{Key, Ranges};
 use super::roles::{Role, accumulated_terms, role};
 use super::solve::{Scales, Window};
 use super::{FP16_MAX, WeightStatistics, exponent_reaching, exponent_within};
-use crate::{Canonical, PortSpec};
+use crate::{Canonical, PortSpec, Rule};
 
 /// A sum leaves its class, at the cost of a multiplication, only to gain this many bits.
 const WORTHWHILE_BITS: i32 = 3;
 /// Weights are kept this large, so that subnormal ones cost less than fp16's own rounding.
 const SMALLEST_WEIGHT: f32 = 1.0 / 4096.0;
+/// The same for int8 weights, whose scales are about 30 times smaller than they are.
+const SMALLEST_INT8_WEIGHT: f32 = 1.0 / 256.0;
 /// The largest exponent whose power of two and its reciprocal are both normal fp16 numbers.
 const LARGEST_STEP: i32 = 14;
 
@@ -228,18 +230,21 @@ impl Scaler<'_> {
         weight: Value,
         weights: &mut WeightStatistics,
     ) -> (i32, i32) {
-        let have = self.exponents[carrier.index()];
+        let graph = self.rewriter.old;
+        let is_narrow = Rule::INT8_ACTIVATION_RANGE.check(graph, node, self.scales.chip).is_some();
+        let highest = self.solved(carrier).filter(|_| is_narrow).map_or(i32::MAX, |(_, own)| own.ceiling);
+        let have = self.exponents[carrier.index()].min(highest);
         let Some((_, window)) = self.solved(node.result()) else { return (have, -have) };
-        let size = weights.size(self.rewriter.old.constant(weight).expect("a weight is a constant"));
+        let weight = graph.constant(weight).expect("a weight is a constant");
+        let size = weights.size(weight);
+        let is_int8 = matches!(weight.codec(), Some(Codec::Scales(_)));
+        let smallest = if is_int8 { SMALLEST_INT8_WEIGHT } else { SMALLEST_WEIGHT };
         let most = exponent_within(size.peak, FP16_MAX);
-        let least = if size.peak > 0.0 {
-            exponent_reaching(size.typical, SMALLEST_WEIGHT).min(most)
-        } else {
-            i32::MIN / 2
-        };
+        let least =
+            if size.peak > 0.0 { exponent_reaching(size.typical, smallest).min(most) } else { i32::MIN / 2 };
         let target = self.preferred(node);
         let target = target.max((have + least).min(window.ceiling));
         let absorbed = (target - have).clamp(least, most);
-        (self.raised(carrier, target - absorbed), absorbed)
+        (self.raised(carrier, target - absorbed).min(highest), absorbed)
     }
 }

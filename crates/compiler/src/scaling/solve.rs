@@ -18,8 +18,8 @@ const ABOVE_NOISE: f32 = 4096.0;
 /// Other values are kept this large, so that few of their elements are subnormal.
 const COMFORTABLE: f32 = 1.0 / 1024.0;
 const SMALLEST_NORMAL: f32 = 1.0 / 16384.0;
-/// Where slices inside the last axis overflow on early chips.
-const SLICE_LIMIT: f32 = 4094.0;
+/// Where some chips overflow in slices inside the last axis, and in what meets int8 weights.
+const NARROW_LIMIT: f32 = 4094.0;
 /// A product shares its operand's scale only if their sizes are within this factor.
 const ALIKE: f32 = 256.0;
 
@@ -72,6 +72,7 @@ struct Member {
 pub struct Scales {
     pub(super) values: HashMap<Key, (i32, Window)>,
     pub(super) linked: Vec<String>,
+    pub(super) chip: Chip,
 }
 
 #[derive(Default)]
@@ -131,7 +132,7 @@ pub fn solve(module: &Module, chip: Chip, ranges: Option<&Ranges>, weights: &mut
         };
         (key, (exponent.max(window.floor.min(0)), classes.members[id].window))
     };
-    Scales { values: ids.into_iter().map(choose).collect(), linked: module.links.concat() }
+    Scales { values: ids.into_iter().map(choose).collect(), linked: module.links.concat(), chip }
 }
 
 fn add_function(
@@ -164,6 +165,15 @@ fn add_function(
         let call = graph.call(node);
         let (following, fixes_result): (Vec<Value>, bool) = match role(graph, node) {
             Role::Follows => (node.inputs().collect(), false),
+            Role::Weighted { carrier, .. }
+                if Rule::INT8_ACTIVATION_RANGE.check(graph, node, chip).is_some() =>
+            {
+                if let (Some(x), Some(range)) = (id(carrier), range(carrier)) {
+                    let ceiling = exponent_within(range.peak, NARROW_LIMIT / HEADROOM);
+                    classes.narrow(x, Window { ceiling, ..Window::ANY });
+                }
+                (Vec::new(), false)
+            }
             Role::Weighted { .. } | Role::Square(_) => (Vec::new(), false),
             Role::Carries { carrier, other, .. } => {
                 id(other).into_iter().for_each(|other| classes.pin(other, Pin::Loose));
@@ -220,7 +230,7 @@ fn result_window(
     let Some(terms) = accumulated_terms(graph.call(node)) else {
         return match (node.op, node.op.schema().semantics) {
             _ if Rule::SLICE_WIDTH_OVERFLOW.check(graph, node, chip).is_some() => {
-                window(range, SLICE_LIMIT / HEADROOM, COMFORTABLE)
+                window(range, NARROW_LIMIT / HEADROOM, COMFORTABLE)
             }
             (_, Semantics::Reshape(_) | Semantics::Windows(_)) | (Op::Transpose | Op::Concat, _) => {
                 carried_window(range)

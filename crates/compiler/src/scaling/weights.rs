@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use anekit_ir::{Constant, Graph, Node, Op, Tensor};
+use anekit_ir::{Constant, Graph, Node, Op};
 
 /// Stored bytes by address and length.
-type Identity = (usize, usize);
+type Identity = ([usize; 2], usize);
 /// A weight, the gain of the norm before it, and their width.
 type GainedWeight = (Identity, Option<Identity>, usize);
 
@@ -20,17 +20,17 @@ pub struct Size {
 #[derive(Default)]
 pub struct WeightStatistics {
     /// Each entry holds on to its tensors, so that no other can take their addresses.
-    sizes: HashMap<Identity, (Tensor, Size)>,
-    longest_rows: HashMap<GainedWeight, (Tensor, Option<Tensor>, f32)>,
+    sizes: HashMap<Identity, (Constant, Size)>,
+    longest_rows: HashMap<GainedWeight, (Constant, Option<Constant>, f32)>,
 }
 
 fn identity(constant: &Constant) -> Identity {
-    (constant.stored().bytes().as_ptr().addr(), constant.stored().bytes().len())
+    (constant.addresses(), constant.stored().bytes().len())
 }
 
 /// Visits the stored values, without the constant's factor.
 fn for_each_run(constant: &Constant, length: usize, visit: impl FnMut(&[f32])) {
-    Constant::from(constant.stored().clone()).for_each_run(length, visit);
+    constant.unscaled().for_each_run(length, visit);
 }
 
 impl WeightStatistics {
@@ -54,7 +54,7 @@ impl WeightStatistics {
             });
             let peak = peaks.into_iter().fold(0.0, f32::max);
             (
-                constant.stored().clone(),
+                constant.clone(),
                 Size { peak, typical: ((total / count.max(1) as f64).sqrt() as f32).min(peak) },
             )
         });
@@ -78,7 +78,7 @@ impl WeightStatistics {
         }
         let key = (identity(weight), gain.map(identity), width);
         let (.., longest) = self.longest_rows.entry(key).or_insert_with(|| {
-            let gains = gain.map_or_else(|| vec![1.0; width], |gain| gain.stored().to_f32());
+            let gains = gain.map_or_else(|| vec![1.0; width], |gain| gain.unscaled().to_tensor().to_f32());
             let mut longest = 0f32;
             for_each_run(weight, width, |row| {
                 let mut squares = [0f32; 16];
@@ -90,7 +90,7 @@ impl WeightStatistics {
                 let length = squares.iter().sum::<f32>().sqrt();
                 longest = if length.is_nan() { f32::INFINITY } else { longest.max(length) };
             });
-            (weight.stored().clone(), gain.map(|gain| gain.stored().clone()), longest)
+            (weight.clone(), gain.cloned(), longest)
         });
         let factor = weight.factor() * gain.map_or(1.0, Constant::factor);
         Some(*longest * factor.abs() * (width as f32).sqrt() * MARGIN)

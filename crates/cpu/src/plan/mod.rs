@@ -2,6 +2,7 @@
 //! weights and large inputs are read where they lie.
 
 mod composed;
+mod compressed;
 mod elementwise;
 mod fusion;
 mod layout;
@@ -63,6 +64,8 @@ pub fn plan(graph: &Graph, mode: Mode, observed: bool) -> Result<Executable> {
     let fused = if observed { Default::default() } else { fusions(graph, mode) };
     for node in graph.nodes() {
         let results = match fused.get(&node.result()) {
+            // Products read these as they are, and other ops expand them on first use.
+            None if graph.call(node).compressed().is_some() => continue,
             None => planner.node(node),
             Some(Fused::Absorbed) => continue,
             Some(&Fused::Ends(conv, tail)) => {
@@ -163,9 +166,8 @@ impl<'g> Planner<'g> {
     /// A value as it lies: perhaps in 16 bits, and on the chip perhaps with NaN in it.
     fn raw(&mut self, value: Value) -> Result<Place> {
         if self.places[value.index()].is_none() {
-            let constant =
-                self.graph.constant(value).expect("a verified graph makes values before reading them");
-            self.places[value.index()] = Some(self.constant(constant)?);
+            let constant = self.weights(value).expect("a verified graph makes values before reading them");
+            self.places[value.index()] = Some(self.constant(&constant)?);
         }
         Ok(self.places[value.index()].clone().expect("it was just set"))
     }

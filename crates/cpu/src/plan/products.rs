@@ -42,6 +42,13 @@ impl Planner<'_> {
 
     pub(super) fn matmul_op(&mut self, call: Call<'_>, shape: &[usize]) -> Result<Place> {
         let product = Product::of(call)?;
+        if let Some(result) = self.compressed_product(&product, shape)? {
+            return if call.op == Op::Linear {
+                self.add_bias(call, result, &[product.n])
+            } else {
+                Ok(result)
+            };
+        }
         let (x, y) = (self.activation(product.x, product.y)?, self.raw(product.y)?);
         let mut matrix = |place: Place, shape: &[usize], transposed: bool| {
             let place = self.reshaped(place, shape)?;

@@ -96,7 +96,7 @@ fn model(graph: &Graph, images: &[(String, ColorSpace)], blob: &mut BlobWriter) 
         ..Default::default()
     };
 
-    let text = mil::print(graph, blob)?;
+    let text = mil::print_for_core_ml(graph, blob)?;
     let (source, weights) =
         (Source { name: "the exported program", text: Some(&text) }, WeightFiles::default());
     let function = mil::choose(source, mil::parse_source(source)?, None)?;

@@ -18,6 +18,7 @@ use anekit_ir::Graph;
 
 pub(crate) use self::import::{choose, import};
 pub(crate) use self::parser::parse as parse_source;
+pub(crate) use self::print::print_for_core_ml;
 pub use self::print::{WEIGHT_FILE, print};
 pub(crate) use self::source::Source;
 pub(crate) use self::value::ValueReader;

@@ -24,8 +24,18 @@ const HEADER: &str = concat!(
 /// Ports keep their names. Each statement's `name` is its node's label as an [`identifier`], with
 /// a number added where that is needed to make it unique.
 pub fn print(graph: &Graph, blob: &mut BlobWriter) -> Result<String> {
+    print_with(graph, blob, false)
+}
+
+/// As [`print`], but compressed weights hold their operands themselves, as Core ML's own files do.
+pub(crate) fn print_for_core_ml(graph: &Graph, blob: &mut BlobWriter) -> Result<String> {
+    print_with(graph, blob, true)
+}
+
+fn print_with(graph: &Graph, blob: &mut BlobWriter, inlines_weights: bool) -> Result<String> {
     let mut printer = Printer {
         graph,
+        inlines_weights,
         blob,
         names: Names::default(),
         variables: vec![None; graph.value_count()],
@@ -62,6 +72,7 @@ type Bindings = Vec<(&'static str, String)>;
 
 struct Printer<'a> {
     graph: &'a Graph,
+    inlines_weights: bool,
     blob: &'a mut BlobWriter,
     names: Names,
     /// By value.
@@ -118,7 +129,9 @@ impl Printer<'_> {
                     attributes.push((slot.name, self.value(&tensor.clone().into())?));
                     continue;
                 }
-                Operand::Attribute(tensor) if op.is_constexpr() => self.value(&tensor.clone().into())?,
+                Operand::Attribute(tensor) if op.is_constexpr() && self.inlines_weights => {
+                    self.value(&tensor.clone().into())?
+                }
                 Operand::Attribute(tensor) => self.constant(&tensor.clone().into(), &name, slot.name)?,
             };
             operands.push((slot.name, text));

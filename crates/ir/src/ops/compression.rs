@@ -194,7 +194,7 @@ impl<'g> Palette<'g> {
     }
 }
 
-fn lut_indices(call: Call<'_>) -> Result<Tensor> {
+pub fn lut_indices(call: Call<'_>) -> Result<Tensor> {
     if call.attribute("shape").is_none() {
         return Ok(call.data("indices").clone());
     }

@@ -22,6 +22,7 @@ use std::fmt;
 
 use anekit_base::Result;
 
+pub(crate) use self::compression::lut_indices;
 pub use self::convolution::Convolution;
 use self::declare::{Argument, ops};
 pub(crate) use self::elementwise::GELU_MODES;

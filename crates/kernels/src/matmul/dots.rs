@@ -8,20 +8,20 @@ use crate::memory::Block;
 use crate::simd::{Ints, Lanes, MOST_LANES, Run, Vector};
 
 /// Columns that are read side by side.
-const ABREAST: usize = 4;
+pub const ABREAST: usize = 4;
 /// How far past the columns being read memory is asked for, in bytes.
-const LOOKAHEAD: usize = 4096;
+pub const LOOKAHEAD: usize = 4096;
 
 /// A packed row of the left matrix.
 #[derive(Clone, Copy)]
-struct Row<'a> {
-    values: &'a [f32],
-    thresholds: &'a [f32],
+pub struct Row<'a> {
+    pub values: &'a [f32],
+    pub thresholds: &'a [f32],
 }
 
 impl Row<'_> {
     #[inline(always)]
-    fn factor<L: Lanes>(self, l: L, k: usize) -> Factor<L> {
+    pub fn factor<L: Lanes>(self, l: L, k: usize) -> Factor<L> {
         Factor {
             nudged: Vector::load(l, &self.values[k..]),
             threshold: Vector::load(l, &self.thresholds[k..]),
@@ -31,14 +31,14 @@ impl Row<'_> {
 
 /// Lane-wise sums of one column, and for the chip the sums of the products' magnitudes.
 #[derive(Clone, Copy)]
-struct Partial<L: Lanes> {
-    sum: Vector<L>,
-    bound: Vector<L>,
+pub struct Partial<L: Lanes> {
+    pub sum: Vector<L>,
+    pub bound: Vector<L>,
 }
 
 impl<L: Lanes> Partial<L> {
     #[inline(always)]
-    fn add<const CHIP: bool>(&mut self, x: Factor<L>, w: Vector<L>) {
+    pub fn add<const CHIP: bool>(&mut self, x: Factor<L>, w: Vector<L>) {
         if CHIP {
             self.sum = x.add_fast(self.sum, w);
             self.bound = self.bound.add_product(x.nudged.abs(), w.abs());
@@ -82,7 +82,7 @@ pub fn multiply<L: Lanes, const CHIP: bool>(
 
 /// Lane `i` of the result is the total of vector `i`.
 #[inline(always)]
-fn add_lanes<L: Lanes, const CHIP: bool>(l: L, mut sums: [L::F32; MOST_LANES]) -> Vector<L> {
+pub fn add_lanes<L: Lanes, const CHIP: bool>(l: L, mut sums: [L::F32; MOST_LANES]) -> Vector<L> {
     l.transpose(&mut sums);
     let mut total = Vector(l, sums[0]);
     for &next in &sums[1..L::N] {

@@ -1,5 +1,6 @@
 //! Matrix products. Weights are read where they lie, in any format and either orientation.
 
+mod compressed;
 mod dots;
 mod packing;
 #[cfg(test)]
@@ -8,6 +9,7 @@ mod tiles;
 
 use std::ops::Range;
 
+pub use self::compressed::{Codec, Compressed};
 pub(crate) use self::packing::Packing;
 use crate::memory::{Block, Shared};
 use crate::patches::Gather;
@@ -93,6 +95,8 @@ pub(crate) struct Product<'a> {
     /// Whether each [`PANEL_WIDTH`] columns of `right` are a dense fp32 matrix of their own, one after
     /// another. For [`Arithmetic::Float`] only.
     pub in_panels: bool,
+    /// If given, it holds the right matrix's elements, and `right` only says its size.
+    pub compressed: Option<Compressed<'a>>,
     /// A matrix like the result that the caller will read next.
     pub read_after: Option<crate::memory::Rows>,
     pub arithmetic: Arithmetic,
@@ -104,6 +108,9 @@ pub(crate) struct Product<'a> {
 
 impl Product<'_> {
     pub fn compute(self, simd: Simd, packing: &mut Packing, out: &mut Block<'_>) {
+        if let Some(weights) = self.compressed.filter(|_| self.left.rows <= FEW_ROWS) {
+            return weights.multiply(simd, self, packing, out);
+        }
         match (self.uses_dots(), self.arithmetic) {
             (true, Arithmetic::Float) => {
                 with_lanes!(simd, |l| dots::multiply::<_, false>(l, self, packing, out))
@@ -133,15 +140,51 @@ impl Product<'_> {
         let x = |k: usize| {
             self.gather.map_or_else(|| x.get(k), |gather| self.left.elements.get(gather.offset(row, k)))
         };
-        mac::dot((0..w.len).map(|k| (x(k), w.get(k))))
+        let weight = |k: usize| self.compressed.map_or_else(|| w.get(k), |weights| weights.half(column, k));
+        mac::dot((0..w.len).map(|k| (x(k), weight(k))))
     }
 }
 
 /// Multiplies `[.., m, k]` by `[.., k, n]`, which have the same leading axes, into a dense `out`.
 pub fn matmul(pool: &mut Pool, arithmetic: Arithmetic, left: View<'_>, right: View<'_>, out: &mut [f32]) {
     let (&[m, k], &[depth, n]) = (last_two(left), last_two(right));
+    assert!(k == depth && right.layout.count() == left.layout.count() / m * n);
+    let part = |batch, columns| (Matrix::of(right, batch).with_columns(columns), None);
+    divide(pool, arithmetic, left, (n, &part), out);
+}
+
+/// Multiplies `[.., m, k]` by the transpose of `weights`. With the chip's arithmetic the result is that
+/// of the weights expanded to fp16.
+pub fn matmul_compressed(
+    pool: &mut Pool,
+    arithmetic: Arithmetic,
+    left: View<'_>,
+    weights: Compressed<'_>,
+    out: &mut [f32],
+) {
+    assert_eq!(last_two(left)[1], weights.depth);
+    let part = |_, columns: Range<usize>| {
+        let (elements, rows) = (Elements::from(&[][..]), weights.depth);
+        let size = Matrix { elements, rows, columns: columns.len(), row_stride: 0, column_stride: 0 };
+        (size, Some(weights.with_rows(columns)))
+    };
+    divide(pool, arithmetic, left, (weights.rows(), &part), out);
+}
+
+/// Some columns of one right matrix of the batch.
+type Part<'a, 'b> = dyn Fn(usize, Range<usize>) -> (Matrix<'a>, Option<Compressed<'a>>) + Sync + 'b;
+
+/// Divides a product with `n` columns among the threads.
+fn divide(
+    pool: &mut Pool,
+    arithmetic: Arithmetic,
+    left: View<'_>,
+    (n, part): (usize, &Part<'_, '_>),
+    out: &mut [f32],
+) {
+    let &[m, k] = last_two(left);
     let batches = left.layout.count() / (m * k);
-    assert!(k == depth && right.layout.count() == batches * k * n && out.len() == batches * m * n);
+    assert_eq!(out.len(), batches * m * n);
 
     let height = task_height(m);
     let row_blocks = m.div_ceil(height);
@@ -153,9 +196,11 @@ pub fn matmul(pool: &mut Pool, arithmetic: Arithmetic, left: View<'_>, right: Vi
         &|task, scratch| {
             let (left_key, columns) = (task / column_blocks, piece(task % column_blocks, width, n));
             let (batch, rows) = (left_key / row_blocks, piece(left_key % row_blocks, height, m));
+            let (right, compressed) = part(batch, columns.clone());
             let product = Product {
                 left: Matrix::of(left, batch).with_rows(rows.clone()),
-                right: Matrix::of(right, batch).with_columns(columns.clone()),
+                right,
+                compressed,
                 gather: None,
                 in_panels: false,
                 read_after: None,

@@ -9,13 +9,13 @@ use crate::{Elements, Format};
 /// Terms per pass over a tile. Short passes keep the bound of the chip's fast form small.
 pub const DEPTH: usize = 64;
 /// The same in fp32, where a longer pass spares loads and stores of the sums.
-pub const LONG_DEPTH: usize = 192;
+pub const LONG_DEPTH: usize = 128;
 /// Vectors across a panel.
 pub const ACROSS: usize = 2;
 
 /// One pass's rows of the right matrix, [`ACROSS`] vectors wide.
 #[repr(align(64))]
-pub struct Panel([f32; LONG_DEPTH * ACROSS * MOST_LANES]);
+pub struct Panel(pub [f32; LONG_DEPTH * ACROSS * MOST_LANES]);
 
 impl Default for Panel {
     fn default() -> Self {

@@ -126,3 +126,42 @@ fn float_products_match_f64_in_every_format() {
         }
     }
 }
+
+#[test]
+fn compressed_weights_give_what_their_expansion_does() {
+    let mut random = fastrand::Rng::with_seed(4);
+    // From dropped products, through both forms, to overflow.
+    for (x_exponent, w_exponent) in [(-8, -6), (0, -2), (4, 3), (8, 6)] {
+        for shape @ [_, m, k, n] in [[1, 1, 576, 70], [1, 3, 46, 9], [1, 23, 200, 50], [1, 7, 2, 33]] {
+            let (x, layout) = (halves(&mut random, m * k, x_exponent, 4), Layout::dense(&[m, k]));
+            let (scales, table) =
+                (halves(&mut random, n, w_exponent - 7, 2), halves(&mut random, 16, w_exponent, 3));
+            let planes =
+                [0, 1].map(|plane| std::array::from_fn(|at| f16::from_f32(table[at]).to_le_bytes()[plane]));
+            let codes: Vec<u8> = (0..n * k).map(|_| random.u8(..)).collect();
+            let scaled = (0..n * k).map(|at| f32::from(codes[at] as i8) * scales[at / k]).collect();
+            let looked_up =
+                (0..n * k).map(|at| table[usize::from(codes[at / 2] >> (at % 2 * 4) & 15)]).collect();
+            let forms: [(_, _, Vec<f32>); 2] = [
+                (&codes[..], Codec::Scales(&scales), scaled),
+                (&codes[..n * k / 2], Codec::Table(&planes), looked_up),
+            ];
+            for (codes, codec, exact) in forms {
+                let rounded: Vec<f32> = exact.iter().map(|&weight| f16::from_f32(weight).into()).collect();
+                let on_chip: Vec<u32> =
+                    terms(shape, &x, &rounded).map(|terms| mac::dot(terms).to_bits()).collect();
+                let size = f64::from(x_exponent + w_exponent).exp2();
+                let dot =
+                    |terms: Vec<(f32, f32)>| terms.iter().map(|&(x, w)| f64::from(x * w) / size).sum::<f64>();
+                for pool in &mut pools() {
+                    let (weights, mut out) = (Compressed { codes, depth: k, codec }, vec![f32::NAN; m * n]);
+                    matmul_compressed(pool, Arithmetic::Chip, View::new(&x[..], &layout), weights, &mut out);
+                    assert!(out.iter().map(|sum| sum.to_bits()).eq(on_chip.iter().copied()), "{shape:?}");
+                    matmul_compressed(pool, Arithmetic::Float, View::new(&x[..], &layout), weights, &mut out);
+                    out.iter_mut().for_each(|sum| *sum /= size as f32);
+                    assert_close(&out, terms(shape, &x, &exact).map(dot), 2e-5);
+                }
+            }
+        }
+    }
+}

@@ -65,7 +65,16 @@ pub fn multiply<L: Lanes, const CHIP: bool, const DEPTH: usize>(
                         depth: current.rows,
                     }
                 } else {
-                    panel.pack(l, current);
+                    match product.compressed {
+                        Some(weights) => {
+                            let own = weights.with_rows(piece(group * GROUP + index, width, right.columns));
+                            l.enter(
+                                #[inline(always)]
+                                || own.pack::<L, CHIP>(l, piece(pass, DEPTH, right.rows), panel),
+                            )
+                        }
+                        None => panel.pack(l, current),
+                    }
                     panel.weights::<L>(current.rows)
                 };
                 let mut work = Pass::<DEPTH> {
@@ -74,7 +83,8 @@ pub fn multiply<L: Lanes, const CHIP: bool, const DEPTH: usize>(
                     weights,
                     sums: &mut sums[index * rows * width..][..rows * width],
                 };
-                let upcoming = (next < passes * panels).then(|| part(next / panels, next % panels));
+                let upcoming = (next < passes * panels && product.compressed.is_none())
+                    .then(|| part(next / panels, next % panels));
                 let first = columns.start + index * width;
                 let results = [Some(out.lines()), product.read_after].map(|lines| {
                     lines
@@ -136,7 +146,12 @@ impl<const DEPTH: usize> Pass<'_, DEPTH> {
         let mut lines = Lines::new(upcoming, rows.div_ceil(tallest));
         let mut row = 0;
         while row < rows {
-            let height = if rows - row >= tallest { tallest } else { 1 << (rows - row).ilog2() };
+            let height = match rows - row {
+                // Two tiles of four keep the multipliers busy, and one of two would not.
+                8 if tallest == 6 => 4,
+                left if left >= tallest => tallest,
+                left => 1 << left.ilog2(),
+            };
             lines.fetch_share(l);
             for (start, step) in results.into_iter().flatten() {
                 for row in row..row + height {

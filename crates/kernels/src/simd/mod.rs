@@ -31,6 +31,10 @@ pub(crate) trait Lanes: Isa {
     /// Widens `N` values. Panics if there are fewer.
     fn load_f16(self, bytes: &[u8]) -> Self::F32;
     fn load_bf16(self, bytes: &[u8]) -> Self::F32;
+    /// Widens `N` signed bytes. Panics if there are fewer.
+    fn load_i8(self, bytes: &[u8]) -> Self::F32;
+    /// The fp16 entries for 32 indices of 4 bits, low half first. `table` holds the low bytes, then the high.
+    fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64];
     /// Rounds to the nearest fp16, ties to even.
     fn round_to_f16(self, x: Self::F32) -> Self::F32;
     /// `x * y + sum` with one rounding.

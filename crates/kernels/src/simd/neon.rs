@@ -28,6 +28,28 @@ impl Lanes for ArmNeonIsa {
     }
 
     #[inline(always)]
+    fn load_i8(self, bytes: &[u8]) -> Self::F32 {
+        let four = u32::from_le_bytes(bytes.as_chunks().0[0]);
+        // SAFETY: `self` proves NEON.
+        unsafe { vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four.into()))))) }
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64] {
+        // SAFETY: `self` proves NEON, each array has the 16 bytes that are read, and any bits are bytes.
+        unsafe {
+            let (low, high) = (vld1q_u8(table[0].as_ptr()), vld1q_u8(table[1].as_ptr()));
+            let packed = vld1q_u8(indices.as_ptr());
+            let (even, odd) = (vandq_u8(packed, vdupq_n_u8(15)), vshrq_n_u8::<4>(packed));
+            let (first, second) = (vzip1q_u8(even, odd), vzip2q_u8(even, odd));
+            let (a, b) = (vqtbl1q_u8(low, first), vqtbl1q_u8(high, first));
+            let (c, d) = (vqtbl1q_u8(low, second), vqtbl1q_u8(high, second));
+            let entries = [vzip1q_u8(a, b), vzip2q_u8(a, b), vzip1q_u8(c, d), vzip2q_u8(c, d)];
+            std::mem::transmute::<[uint8x16_t; 4], [u8; 64]>(entries)
+        }
+    }
+
+    #[inline(always)]
     fn round_to_f16(self, x: Self::F32) -> Self::F32 {
         // SAFETY: `self` proves NEON.
         unsafe { vcvt_f32_f16(vcvt_f16_f32(x)) }

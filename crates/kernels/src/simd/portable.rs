@@ -32,6 +32,15 @@ impl Lanes for GenericIsa {
         each(|lane| Elements { format: Format::Bf16, bytes }.get(lane))
     }
 
+    fn load_i8(self, bytes: &[u8]) -> Four {
+        each(|lane| (bytes[lane] as i8).into())
+    }
+
+    #[inline(never)]
+    fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64] {
+        std::array::from_fn(|at| table[at % 2][usize::from(indices[at / 4] >> (at / 2 % 2 * 4) & 15)])
+    }
+
     #[inline(never)]
     fn round_to_f16(self, x: Four) -> Four {
         each(|lane| f16::from_f32(x.to_array()[lane]).into())

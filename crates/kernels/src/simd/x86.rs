@@ -12,6 +12,27 @@ fn prefetch(address: *const u8) {
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
+/// # Safety
+/// The processor must have SSSE3.
+#[inline(always)]
+unsafe fn look_up(table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64] {
+    let ([low, high], packed): ([__m128i; 2], __m128i) = (bytemuck::cast(*table), bytemuck::cast(*indices));
+    // SAFETY: the caller vouches for SSSE3.
+    unsafe {
+        let mask = _mm_set1_epi8(15);
+        let (even, odd) = (_mm_and_si128(packed, mask), _mm_and_si128(_mm_srli_epi16::<4>(packed), mask));
+        let (first, second) = (_mm_unpacklo_epi8(even, odd), _mm_unpackhi_epi8(even, odd));
+        let (a, b) = (_mm_shuffle_epi8(low, first), _mm_shuffle_epi8(high, first));
+        let (c, d) = (_mm_shuffle_epi8(low, second), _mm_shuffle_epi8(high, second));
+        bytemuck::cast([
+            _mm_unpacklo_epi8(a, b),
+            _mm_unpackhi_epi8(a, b),
+            _mm_unpacklo_epi8(c, d),
+            _mm_unpackhi_epi8(c, d),
+        ])
+    }
+}
+
 impl Lanes for Avx512Isa {
     const N: usize = 16;
     const REGISTERS: usize = 32;
@@ -40,6 +61,19 @@ impl Lanes for Avx512Isa {
             let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes[..32].as_ptr().cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide)).into()
         }
+    }
+
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8]) -> Self::F32 {
+        // SAFETY: `self` proves AVX-512, and the slice has the 16 bytes that are read.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()))) }
+            .into()
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64] {
+        // SAFETY: `self` proves AVX-512, which includes SSSE3.
+        unsafe { look_up(table, indices) }
     }
 
     #[inline(always)]
@@ -121,6 +155,19 @@ impl Lanes for Avx2Isa {
             let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide)).into()
         }
+    }
+
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8]) -> Self::F32 {
+        // SAFETY: `self` proves AVX2, and the slice has the 8 bytes that are read.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast()))) }
+            .into()
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64] {
+        // SAFETY: `self` proves AVX2, which includes SSSE3.
+        unsafe { look_up(table, indices) }
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! A program and inputs for every op form that the compiler emits.
 
 use anekit_base::Result;
-use anekit_ir::{Builder, DType, Op, Operand, Tensor, Type, Value};
+use anekit_ir::{Builder, Codec, Constant, DType, Op, Operand, Tensor, Type, Value};
 
 use super::trial::{Standard, Trial, halves, noise};
 
@@ -17,7 +17,7 @@ type Domain = fn(f32) -> bool;
 
 /// The op under test is the first of each program.
 pub fn all() -> Result<Vec<Case>> {
-    Ok([products()?, activations()?, others()?].into_iter().flatten().collect())
+    Ok([products()?, compressed()?, activations()?, others()?].into_iter().flatten().collect())
 }
 
 const ROWS: usize = 32;
@@ -86,6 +86,24 @@ fn products() -> Result<Vec<Case>> {
         case("conv (input weights)", input_conv, |at| at % ROWS),
         Case { name: "conv (3x3)", trial: spatial, standard: Standard::EXACT },
     ])
+}
+
+/// How the chip rounds compressed weights has not been measured, so these need only come near.
+fn compressed() -> Result<Vec<Case>> {
+    let case = |(name, dtype, codec): (&'static str, DType, Codec)| {
+        let (low, high) = dtype.range();
+        let codes = (0..COLUMNS * DEPTH).map(|at| (low + (noise(8, at) + 1.0) / 2.0 * (high - low)).round());
+        let codes = Tensor::from_values(Type::new(dtype, &[COLUMNS, DEPTH]), codes);
+        let trial = Trial::new(vec![halves(&[1, 1, ROWS, DEPTH], |at| noise(9, at))], |b, x| {
+            let weights = b.add_weights(Constant::compressed(codes, codec))?;
+            b.matmul(x[0], weights, false, true)
+        })?;
+        Ok(Case { name, trial, standard: Standard::NEAR })
+    };
+    let scales = Codec::Scales(halves(&[COLUMNS], |at| (1.5 + noise(10, at)) / 128.0));
+    let table = Codec::Table(halves(&[16], |at| noise(11, at)));
+    let forms = [("int8 weights", DType::Int8, scales), ("4-bit palette", DType::Uint4, table)];
+    forms.into_iter().map(case).collect()
 }
 
 /// The settings are in fp16, as in the compiler's programs. The builder's methods would give fp32.
