@@ -194,10 +194,29 @@ pub(crate) fn softmax_in_place<L: Lanes>(l: L, arithmetic: Arithmetic, row: &mut
         }
         .store(lanes);
     }
-    let share = zero.all(sum(l, (&*row).into()).recip());
+    let total = match arithmetic {
+        Arithmetic::Chip => sum_in_any_order(row),
+        Arithmetic::Float => sum(l, (&*row).into()),
+    };
+    let share = zero.all(total.recip());
     for lanes in row.chunks_mut(L::N) {
         (Run::from(&*lanes).load(l, 0, 0.0) * share).finish(arithmetic).store(lanes);
     }
+}
+
+/// Adds numbers from 0 to 1 without rounding on the way, so that their places do not matter: a decoder's
+/// programs of different widths then give the same bits. It is exact for up to 2^14 of them.
+#[inline(always)]
+fn sum_in_any_order(row: &[f32]) -> f32 {
+    // Adding this and taking it away rounds to a multiple of 2^-38.
+    const GRID: f64 = 16384.0;
+    let (mut totals, (whole, rest)) = ([0.0; MOST_LANES], row.as_chunks::<MOST_LANES>());
+    let mut add = |lanes: &[f32]| {
+        totals.iter_mut().zip(lanes).for_each(|(total, &x)| *total += (f64::from(x) + GRID) - GRID);
+    };
+    whole.iter().for_each(|lanes| add(lanes));
+    add(rest);
+    totals.iter().sum::<f64>() as f32
 }
 
 /// `x / sqrt(mean(x * x) + epsilon) * gain` in fp32, where `gain` has one axis.
