@@ -1,6 +1,6 @@
 //! Errors in OpenAI's shape.
 
-use anekit::{Error, ErrorKind};
+use anekit::Error;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -32,6 +32,10 @@ impl Failure {
         Self { code: "unsupported_parameter", ..Self::invalid(param, &format!("is not supported; {remedy}")) }
     }
 
+    pub fn caused_by(param: &str, error: Error) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, code: "invalid_value", ..Self::from(error) }.about(param)
+    }
+
     pub fn about(self, param: &str) -> Self {
         Self { param: Some(param.into()), ..self }
     }
@@ -46,13 +50,11 @@ impl Failure {
     }
 }
 
+/// A model's error is the server's fault, unless [`Failure::caused_by`] says otherwise.
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let (status, code) = match error.kind() {
-            ErrorKind::InvalidInput | ErrorKind::Unsupported => (StatusCode::BAD_REQUEST, "invalid_value"),
-            _ => (StatusCode::INTERNAL_SERVER_ERROR, "model_failed"),
-        };
-        Self::new(status, code, format!("{}; {}", error.cause(), error.remedy()))
+        let message = format!("{}; {}", error.cause(), error.remedy());
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", message)
     }
 }
 

@@ -99,15 +99,13 @@ impl Models {
         Ok((Self(slots), cards))
     }
 
-    /// A panic or a fault of the device leaves a model's state unknown. It is dropped then, and the next
-    /// request loads it again.
+    /// A panic, or any error but an overflow, leaves a model's state unknown. It is dropped then, and the
+    /// next request loads it again.
     pub fn with<T>(&mut self, index: usize, work: impl FnOnce(&mut Model) -> Result<T>) -> Result<T> {
         let slot = &mut self.0[index];
-        let not_the_clients = |error: Error| Error::new(ErrorKind::System, error.cause(), error.remedy());
-        let mut model = slot.model.take().map_or_else(|| slot.load().map_err(not_the_clients), Ok)?;
+        let mut model = slot.model.take().map_or_else(|| slot.load(), Ok)?;
         let result = work(&mut model);
-        let failure = result.as_ref().err().map(Error::kind);
-        let is_sound = !matches!(failure, Some(ErrorKind::Device | ErrorKind::Timeout | ErrorKind::Internal));
+        let is_sound = result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Overflow);
         slot.model = is_sound.then_some(model);
         result
     }

@@ -6,7 +6,7 @@ mod shapes;
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 
-use anekit::{Generation, ModelKind, Result};
+use anekit::{Generation, ModelKind, Prompt};
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::IntoResponse;
@@ -15,7 +15,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use self::request::Wanted;
 use self::shapes::{Shapes, event};
-use super::failure::{Outcome, reply};
+use super::failure::{Failure, Outcome, reply};
 use super::log::Entry;
 use super::queue::Running;
 use super::routes::Call;
@@ -40,15 +40,19 @@ async fn complete(mut call: Call, route: Route) -> Outcome {
     // The worker never waits for a reader. The context bounds what can pile up.
     let (sender, pieces) = unbounded_channel();
     let entry = call.entry.clone();
-    let running = call.server.queue.start(move |models, cancellation| {
+    let running = call.server.queue.start(move |models, cancellation| -> Outcome<Generation> {
         let cancellation = cancellation.clone();
         let options = options.cancel_if(move || cancellation.is_cancelled());
         let on_text = |piece: &str| match streams && sender.send(piece.to_owned()).is_err() {
             true => ControlFlow::Break(()),
             false => ControlFlow::Continue(()),
         };
-        let answer = models.with(card.index, |model| model.decoder()?.stream(prompt, &options, on_text));
-        answer.inspect(|answer| entry.add(summary(answer)))
+        let tokens = models.with(card.index, |model| Ok(model.decoder()?.encode(prompt)))?;
+        let param = if route == Route::Chat { "messages" } else { "prompt" };
+        let prompt = Prompt::tokens(tokens.map_err(|error| Failure::caused_by(param, error))?);
+        let answer = models.with(card.index, |model| model.decoder()?.stream(prompt, &options, on_text))?;
+        entry.add(summary(&answer));
+        Ok(answer)
     });
     let (running, shapes) = (running.await?, Shapes::new(route, card.id, streams_usage));
     if streams {
@@ -66,7 +70,7 @@ fn summary(answer: &Generation) -> String {
 /// An answer on its way out as server-sent events. Dropping it cancels the work.
 struct Events {
     pieces: UnboundedReceiver<String>,
-    running: Running<Result<Generation>>,
+    running: Running<Outcome<Generation>>,
     shapes: Shapes,
     entry: Entry,
 }
@@ -90,8 +94,7 @@ impl Events {
         if let Some(piece) = self.pieces.recv().await {
             return (self.shapes.piece(&piece), Some(self));
         }
-        let answer: Outcome<_> = async { Ok(self.running.finish().await??) }.await;
-        match answer {
+        match self.running.finish().await.unwrap_or_else(|refusal| Err(refusal.into())) {
             Ok(answer) => (self.shapes.closing(&answer), None),
             Err(failure) => {
                 self.entry.failed(&failure);
