@@ -1,0 +1,85 @@
+//! Checks a language model's programs, without calibrating or writing them.
+
+use std::path::Path;
+
+use anekit_base::{Error, ErrorKind, Event, Result};
+use anekit_compiler::{Chip, Function, Module, canonicalize, lower_for_each};
+use anekit_ir::Graph;
+use anekit_runtime::check::{Bucket, Report, Request, check_decoder, unknown};
+use anekit_runtime::folder::CompiledFolder;
+
+use crate::ModelKind;
+use crate::config::Config;
+use crate::decoder::{self, Phase, Spec};
+use crate::language_model::spec_of;
+use crate::pretrained::Pretrained;
+use crate::source;
+
+/// `model` is a Hub id, a checkpoint folder or a compiled folder. Of a Hub model only the config is fetched.
+pub fn check_language_model(model: &Path, request: &Request<'_>) -> Result<Vec<Report>> {
+    let Request { chips, inputs, read, as_is, .. } = request;
+    if *as_is || !inputs.is_empty() || !read.shapes.is_empty() || read.function.is_some() {
+        return Err(Error::invalid(
+            format!("{} is no model file, and a language model is checked whole", model.display()),
+            "check the path, or leave out --input, --shape, --function and --as-is; `anekit score` shows what fp16 does",
+        ));
+    }
+    let check = if CompiledFolder::exists_at(model) { check_compiled } else { check_source };
+    match check(model, request) {
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            Ok(chips.iter().map(|&chip| unknown(chip, &error)).collect())
+        }
+        outcome => outcome,
+    }
+}
+
+fn check_source(model: &Path, &Request { chips, settings, .. }: &Request<'_>) -> Result<Vec<Report>> {
+    let folder = source::locate_config(model, &settings.reporter)?;
+    if ModelKind::of(model, &settings.reporter).is_ok_and(|kind| kind != ModelKind::Decoder) {
+        let remedy = "run `anekit compile MODEL -o OUT`, then `anekit check OUT`, one --function at a time";
+        return Err(Error::invalid(
+            format!("{} is an encoder, which is checked once compiled", model.display()),
+            remedy,
+        ));
+    }
+    let model = match model.is_dir() {
+        true => Pretrained::open(&folder)?,
+        false => Pretrained::of_zeros(Config::read(&folder.join("config.json"))?)?,
+    };
+    settings.reporter.send(Event::Working("planning the model's programs"));
+    let mut spec = Spec::for_fp16(&model.config);
+    spec.verify_width = 0;
+    model.embedding()?;
+    let canonical = |(name, graph)| Ok((name, canonicalize(&graph)?));
+    let functions = decoder::functions(&model, &spec)?.into_iter().map(canonical).collect::<Result<_>>()?;
+    let lowered = lower_for_each(&Module { functions, links: decoder::links() }, chips, None)?;
+    chips.iter().zip(&lowered).map(|(&chip, functions)| report(chip, &spec, functions)).collect()
+}
+
+fn check_compiled(model: &Path, request: &Request<'_>) -> Result<Vec<Report>> {
+    let (compiled, host) = (CompiledFolder::open(model)?, request.settings.processor()?);
+    let (spec, sources) = (spec_of(&compiled)?, compiled.functions()?);
+    // Held together, so that they share one mapping of the weights.
+    let read = sources
+        .iter()
+        .map(|it| it.try_map(|_, step| host.graph(&step.program).map(|graph| (*graph).clone())));
+    let functions: Vec<_> = read.collect::<Result<_>>()?;
+    request.chips.iter().map(|&chip| report(chip, &spec, &functions)).collect()
+}
+
+fn report(chip: Chip, spec: &Spec, functions: &[Function<Graph>]) -> Result<Report> {
+    let named = |name: String| {
+        let missing =
+            || Error::invalid(format!("plan.json has no function {name}"), "compile the model again");
+        functions.iter().find(|function| function.name == name).ok_or_else(missing)
+    };
+    let bucket = |&context: &usize| {
+        let pass = |phase: Phase| {
+            let stages = (0..spec.stages.len()).map(|stage| phase.stage_function(context, stage));
+            stages.chain([phase.head_function()]).map(named).collect::<Result<_>>()
+        };
+        let (decode, prefill) = (pass(Phase::Decode)?, pass(Phase::Prefill)?);
+        Ok(Bucket { context: context.min(spec.context), decode, prefill, prefill_tokens: spec.prefill_width })
+    };
+    Ok(check_decoder(chip, &spec.buckets.iter().map(bucket).collect::<Result<Vec<_>>>()?))
+}
