@@ -19,23 +19,42 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 /// [`read_text`] for bytes already in memory.
 pub fn decode_text(bytes: Vec<u8>) -> Result<String> {
-    let text = match bytes.as_slice() {
-        [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => return Err(not_text("it is UTF-32")),
-        [0xFF, 0xFE, ..] => decode_utf16(&bytes, u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] => decode_utf16(&bytes, u16::from_be_bytes)?,
-        // No text has NUL among its first characters, so this is UTF-16 without its mark.
-        [1..=255, 0, ..] => decode_utf16(&bytes, u16::from_le_bytes)?,
-        [0, 1..=255, ..] => decode_utf16(&bytes, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
-            not_text(&format!("line {line} is not valid UTF-8"))
-        })?,
-    };
+    let text = Encoding::of(&bytes)?.decode(bytes, 1)?;
     if text.contains('\0') {
         return Err(not_text("it holds NUL bytes, as a binary file does"));
     }
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Encoding {
+    Utf8,
+    /// With the function that reads a code unit.
+    Utf16(fn([u8; 2]) -> u16),
+}
+
+impl Encoding {
+    /// Goes by the first four bytes.
+    pub fn of(start: &[u8]) -> Result<Self> {
+        match start {
+            [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => Err(not_text("it is UTF-32")),
+            // No text has NUL among its first characters, so that is UTF-16 without its mark.
+            [0xFF, 0xFE, ..] | [1..=255, 0, ..] => Ok(Self::Utf16(u16::from_le_bytes)),
+            [0xFE, 0xFF, ..] | [0, 1..=255, ..] => Ok(Self::Utf16(u16::from_be_bytes)),
+            _ => Ok(Self::Utf8),
+        }
+    }
+
+    pub fn decode(self, bytes: Vec<u8>, first_line: usize) -> Result<String> {
+        match self {
+            Self::Utf16(unit) => decode_utf16(&bytes, unit),
+            Self::Utf8 => String::from_utf8(bytes).map_err(|error| {
+                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+                let line = first_line + valid.iter().filter(|&&byte| byte == b'\n').count();
+                not_text(&format!("line {line} is not valid UTF-8"))
+            }),
+        }
+    }
 }
 
 fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
@@ -44,7 +63,7 @@ fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
     text.ok().filter(|_| rest.is_empty()).ok_or_else(|| not_text("it is neither UTF-8 nor valid UTF-16"))
 }
 
-fn not_text(why: &str) -> Error {
+pub(crate) fn not_text(why: &str) -> Error {
     Error::invalid(format!("cannot read this as text: {why}"), "save it as UTF-8")
 }
 

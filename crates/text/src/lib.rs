@@ -4,6 +4,7 @@
 mod bytes;
 mod chat;
 mod defaults;
+mod framing;
 mod long_text;
 mod replies;
 mod sampling;
@@ -15,6 +16,7 @@ mod tokenizer;
 
 pub use chat::Message;
 pub use defaults::GenerationDefaults;
+pub use framing::{Framed, Framer};
 pub use sampling::{Sampler, Sampling};
 pub use stop::StopFilter;
 pub use stream::TextStream;

@@ -14,7 +14,7 @@ use crate::settings::{ChatTemplates, Settings};
 use crate::stream::{Pieces, TextStream};
 use crate::{bytes, replies};
 
-const CANNOT_ENCODE: &str = "the tokenizer cannot encode this text";
+pub(crate) const CANNOT_ENCODE: &str = "the tokenizer cannot encode this text";
 
 /// Turns text and conversations into token ids, and ids into text.
 pub struct Tokenizer {
@@ -75,6 +75,12 @@ impl Tokenizer {
             named_tokens: settings.named_tokens().map(|(name, token)| (name.into(), token.content)).collect(),
             templates: settings.chat_template,
         })
+    }
+
+    pub(crate) fn into_inner(self) -> tokenizers::Tokenizer {
+        // With its other owner gone, the vocabulary need not be copied.
+        drop(self.pieces);
+        Arc::unwrap_or_clone(self.inner)
     }
 
     /// The ids of `text`, with the special tokens that the tokenizer puts around any text.
@@ -186,7 +192,10 @@ pub(crate) fn decode(tokenizer: &tokenizers::Tokenizer, ids: &[u32]) -> Result<S
 }
 
 /// Calls into `tokenizers`, which panics on some inconsistent files.
-fn guarded<T>(failure: impl fmt::Display, call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+pub(crate) fn guarded<T>(
+    failure: impl fmt::Display,
+    call: impl FnOnce() -> tokenizers::Result<T>,
+) -> Result<T> {
     let outcome = catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err("it is inconsistent".into()));
     outcome.map_err(|error| {
         Error::invalid(format!("{failure}: {error}"), "fetch a fresh copy of the model's tokenizer.json")

@@ -32,6 +32,11 @@ pub fn write(path: &Path, tensor: &Tensor) -> Result<()> {
     files::write_atomically(path, |file| parts.iter().try_for_each(|part| file.write_all(part)))
 }
 
+/// What comes before the little-endian rows of an fp32 matrix, for a file that is written in pieces.
+pub fn matrix_header(rows: usize, columns: usize) -> Vec<u8> {
+    header::encode(&Type::new(DType::Fp32, &[rows, columns])).expect("NumPy has fp32")
+}
+
 /// The arrays in the archive's order, under the names that `numpy.load` gives them.
 pub fn read_npz(path: &Path) -> Result<Vec<(String, Tensor)>> {
     let file = load(path)?;

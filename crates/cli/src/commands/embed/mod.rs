@@ -1,0 +1,112 @@
+//! `anekit embed`
+
+mod spool;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anekit::{Encoder, Error, Event, ModelKind, Result};
+use clap::Args;
+use serde_json::{Value, json};
+
+use self::spool::Spool;
+use super::Compute;
+use crate::terminal::Terminal;
+use crate::texts::{Texts, note_truncated};
+
+#[derive(Args)]
+pub struct Embed {
+    /// A Hub id, a checkpoint folder, or the output of `compile`
+    model: PathBuf,
+    #[command(flatten)]
+    texts: Texts,
+    /// Write a row of fp32 for each text [default: print the rows]
+    #[arg(short, long, value_name = "OUT.npy")]
+    output: Option<PathBuf>,
+    /// One of the model's own prompts, such as query, to put before each text [default: its default]
+    #[arg(long, value_name = "NAME")]
+    prompt_name: Option<String>,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+impl Embed {
+    pub fn execute(self, terminal: &Terminal) -> Result<()> {
+        refuse_overwriting(self.texts.file.as_deref(), self.output.as_deref())?;
+        let (windows, mut spool) = (self.texts.windows()?, Spool::new(self.output.as_deref())?);
+        let mut model = Encoder::load(&self.model, &self.compute.options(terminal))?;
+        if model.is_reranker() {
+            return Err(ModelKind::Reranker.misused(self.model.display()));
+        }
+        let (start, mut loading, mut tokens, mut truncated) = (Instant::now(), Duration::ZERO, 0, 0);
+        for window in windows {
+            if spool.count() > 0 {
+                terminal.progress.show(Event::Working("embedding"));
+            }
+            let embeddings = match &self.prompt_name {
+                Some(name) => model.embed_with_prompt(name, &window?)?,
+                None => model.embed(&window?)?,
+            };
+            embeddings.rows.iter().try_for_each(|row| spool.push(row))?;
+            loading += embeddings.loading;
+            (tokens, truncated) = (tokens + embeddings.tokens, truncated + embeddings.truncated);
+        }
+        let (count, dim, device) = (spool.count(), model.dim(), model.device());
+        let rate = count as f64 / start.elapsed().saturating_sub(loading).as_secs_f64().max(1e-9);
+        note_truncated(terminal, truncated, count, "texts", model.max_tokens());
+        let report = json!({
+            "count": count, "dim": dim, "texts_per_s": rate, "device": device, "tokens": tokens,
+            "truncated": truncated,
+        });
+        let summary = format!("{count} embedding(s) of {dim} on {device}, {rate:.1} texts/s");
+        match &self.output {
+            Some(path) => {
+                spool.write_npy(path, dim)?;
+                terminal.result(&report, &format!("wrote {summary}, to {}\n", path.display()))
+            }
+            None if terminal.is_json() => print_json(terminal, &report, spool.rows(dim)?),
+            None => print_lines(terminal, spool.rows(dim)?).map(|()| terminal.note(&summary)),
+        }
+    }
+}
+
+fn refuse_overwriting(input: Option<&Path>, output: Option<&Path>) -> Result<()> {
+    let [input, output] =
+        [input, output].map(|path| fs::canonicalize(path?).ok().filter(|path| path.is_file()));
+    match input.filter(|input| Some(input) == output.as_ref()) {
+        Some(path) => Err(Error::invalid(
+            format!("the output would replace the texts in {}", path.display()),
+            "give -o another name",
+        )),
+        None => Ok(()),
+    }
+}
+
+fn joined(row: &[f32], separator: &str) -> String {
+    row.iter().map(f32::to_string).collect::<Vec<_>>().join(separator)
+}
+
+fn print_lines(terminal: &Terminal, rows: impl Iterator<Item = Result<Vec<f32>>>) -> Result<()> {
+    for row in rows {
+        if !terminal.print(&(joined(&row?, " ") + "\n"))? {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// `report` with the key `embeddings` added, a row at a time.
+fn print_json(
+    terminal: &Terminal,
+    report: &Value,
+    rows: impl Iterator<Item = Result<Vec<f32>>>,
+) -> Result<()> {
+    terminal.print(&format!("{},\"embeddings\":[", report.to_string().trim_end_matches('}')))?;
+    for (index, row) in rows.enumerate() {
+        if !terminal.print(&format!("{}[{}]", if index == 0 { "" } else { "," }, joined(&row?, ",")))? {
+            break;
+        }
+    }
+    terminal.print("]}\n").map(drop)
+}

@@ -1,0 +1,77 @@
+//! A model's files, in a folder or on the Hub, where each is fetched when it is first asked for.
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+
+use anekit_base::{Error, Reporter, Result, files};
+use anekit_hub::{HubConfig, Repository, is_model_id};
+use serde_json::Value;
+
+use crate::checkpoint::{Checkpoint, INDEX_FILE, Index, SINGLE_FILE};
+
+pub struct Files {
+    root: PathBuf,
+    repository: Option<Repository>,
+    found: RefCell<Vec<String>>,
+}
+
+impl Files {
+    pub fn open(model: &Path, reporter: &Reporter) -> Result<Self> {
+        let repository = match model.to_str().filter(|id| is_model_id(id)) {
+            _ if model.is_dir() => None,
+            Some(id) if !model.exists() => {
+                Some(Repository::open(HubConfig::from_env(), id, reporter.clone())?)
+            }
+            _ => {
+                return Err(Error::invalid(
+                    format!("{} is neither a folder nor a Hub id", model.display()),
+                    "check the path, or give an id as owner/name, such as sentence-transformers/all-MiniLM-L6-v2",
+                ));
+            }
+        };
+        let root = repository.as_ref().map_or(model, Repository::folder).to_owned();
+        Ok(Self { root, repository, found: RefCell::default() })
+    }
+
+    /// The path of one of the model's own folders. The empty name is its root.
+    pub fn folder(&self, name: &str) -> Result<PathBuf> {
+        if name.is_empty() { Ok(self.root.clone()) } else { files::join_within(&self.root, name) }
+    }
+
+    /// `None` if the model has no such file.
+    pub fn find(&self, folder: &str, file: &str) -> Result<Option<PathBuf>> {
+        let name = if folder.is_empty() { file.into() } else { format!("{folder}/{file}") };
+        let path = files::join_within(&self.root, &name)?;
+        self.repository.iter().try_for_each(|repository| repository.get_optional(&name).map(drop))?;
+        self.found.borrow_mut().extend(path.exists().then_some(name));
+        Ok(path.exists().then_some(path))
+    }
+
+    pub fn json(&self, folder: &str, file: &str) -> Result<Value> {
+        self.find(folder, file)?;
+        files::read_json(&self.folder(folder)?.join(file))
+    }
+
+    /// Null if the model has no such file.
+    pub fn optional_json(&self, folder: &str, file: &str) -> Result<Value> {
+        self.find(folder, file)?.map_or(Ok(Value::Null), |path| files::read_json(&path))
+    }
+
+    pub fn weights(&self, folder: &str) -> Result<Checkpoint> {
+        if let Some(index) = self.find(folder, INDEX_FILE)? {
+            let index: Index = files::read_json(&index)?;
+            index.shards().iter().try_for_each(|shard| self.find(folder, shard).map(drop))?;
+        } else {
+            self.find(folder, SINGLE_FILE)?;
+        }
+        Checkpoint::open(&self.folder(folder)?)
+    }
+
+    /// The names and paths of the files that were asked for and exist: all that a result depends on.
+    pub fn found(&self) -> Vec<(String, PathBuf)> {
+        let mut names = self.found.borrow().clone();
+        names.sort();
+        names.dedup();
+        names.into_iter().map(|name| (name.clone(), self.root.join(name))).collect()
+    }
+}

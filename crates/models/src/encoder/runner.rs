@@ -1,0 +1,181 @@
+//! Feeds texts through an encoder's functions, which are loaded when first needed.
+
+use std::time::{Duration, Instant};
+
+use anekit_base::{Error, ErrorKind, Result};
+use anekit_ir::Tensor;
+use anekit_runtime::{Call, Session};
+use anekit_text::Framed;
+
+use super::packing::{self, Row};
+use super::pooling::normalize;
+use super::port;
+use super::spec::{HEAD_FUNCTION, HEAD_ROWS, Spec, layers_function};
+
+/// On the chip each loaded program holds a copy of the weights. Beyond one, they may take this much.
+const MOST_LOADED_BYTES: usize = 512 << 20;
+
+pub struct Runner {
+    session: Session,
+    pub spec: Spec,
+    tables: Vec<Tensor>,
+    /// By bucket, with the most recently used last.
+    loaded: Vec<(usize, Call)>,
+    head: Option<Call>,
+    /// The time spent loading programs so far.
+    pub loading: Duration,
+}
+
+impl Runner {
+    /// `tables` have the rows and the width that `spec` says.
+    pub fn new(session: Session, spec: Spec, tables: Vec<Tensor>) -> Self {
+        Self { session, spec, tables, loaded: Vec::new(), head: None, loading: Duration::ZERO }
+    }
+
+    pub fn device(&self) -> String {
+        self.session.device().name()
+    }
+
+    /// Each text's result. Pooling leaves out the first `skipped` tokens of each.
+    pub fn run(&mut self, texts: &[Framed], skipped: usize) -> Result<Vec<Vec<f32>>> {
+        let mut results = vec![vec![0.0; self.spec.pooled_width()]; texts.len()];
+        // A tokenizer that adds no special tokens gives none for an empty text, which pools to zeros.
+        let filled: Vec<usize> = (0..texts.len()).filter(|&text| !texts[text].ids.is_empty()).collect();
+        let lengths: Vec<usize> = filled.iter().map(|&text| texts[text].ids.len()).collect();
+        for mut row in packing::pack(&lengths, &self.spec.buckets, self.spec.width) {
+            row.texts.iter_mut().for_each(|text| *text = filled[*text]);
+            self.load_layers(row.bucket)?;
+            self.run_row(&row, texts, skipped, &mut results)?;
+        }
+        if let Some(width) = self.spec.head_width {
+            results.chunks_mut(HEAD_ROWS).try_for_each(|vectors| self.run_head(vectors, width))?;
+        }
+        for result in &mut results {
+            check_finite(result)?;
+            if self.spec.normalizes {
+                normalize(result);
+            }
+            result.truncate(self.spec.dim);
+        }
+        Ok(results)
+    }
+
+    /// Loads a function whose ports are matrices with these rows and columns.
+    fn load(&mut self, function: &str, ports: &[(&str, [usize; 2])]) -> Result<Call> {
+        let start = Instant::now();
+        let call = self.session.load(function, &[])?;
+        self.loading += start.elapsed();
+        let fits = |&(name, [rows, columns]): &(&str, [usize; 2])| {
+            call.port(name).is_ok_and(|port| port.spec.shape[..] == [1, 1, rows, columns])
+        };
+        if !ports.iter().all(fits) {
+            let cause = format!("the encoder section of plan.json does not match the function {function}");
+            return Err(Error::invalid(cause, "compile the model again"));
+        }
+        Ok(call)
+    }
+
+    /// Makes this bucket's call the last of those that are loaded.
+    fn load_layers(&mut self, bucket: usize) -> Result<()> {
+        if let Some(position) = self.loaded.iter().position(|(loaded, _)| *loaded == bucket) {
+            self.loaded[position..].rotate_left(1);
+            return Ok(());
+        }
+        if self.loaded.len() > MOST_LOADED_BYTES / self.spec.weight_bytes.max(1) {
+            self.loaded.remove(0);
+        }
+        let tokens = [bucket, self.spec.width];
+        let ports = [(port::EMBEDDED, tokens), (port::MASK, [bucket; 2]), (port::HIDDEN, tokens)];
+        let call = self.load(&layers_function(bucket), &ports)?;
+        self.loaded.push((bucket, call));
+        Ok(())
+    }
+
+    fn run_row(&self, row: &Row, texts: &[Framed], skipped: usize, results: &mut [Vec<f32>]) -> Result<()> {
+        let (call, width) = (&self.loaded.last().expect("it was just loaded").1, self.spec.width);
+        let (embedded, mask) = (call.port(port::EMBEDDED)?, call.port(port::MASK)?);
+        let (mut token, mut visible, mut next) = (vec![0.0; width], vec![0.0; row.bucket], 0);
+        let write = |place: usize, token: &[f32], visible: &[f32]| {
+            embedded.write_row(place, 0, token).and_then(|()| mask.write_row(place, 0, visible))
+        };
+        for text in row.texts.iter().map(|&text| &texts[text]) {
+            visible.fill(f32::NEG_INFINITY);
+            visible[next..][..text.ids.len()].fill(0.0);
+            for rows in self.table_rows(text) {
+                self.look_up(rows, &mut token)?;
+                write(next, &token, &visible)?;
+                next += 1;
+            }
+        }
+        // Padding repeats the last token, unseen by any other, so it can overflow only where that does.
+        (next..row.bucket).try_for_each(|place| write(place, &token, &visible))?;
+        call.run()?;
+
+        let (hidden, mut places, mut tokens) = (call.port(port::HIDDEN)?, 0.., Vec::new());
+        for &text in &row.texts {
+            tokens.resize(texts[text].ids.len() * width, 0.0);
+            tokens
+                .chunks_exact_mut(width)
+                .zip(&mut places)
+                .for_each(|(token, place)| hidden.read_row(place, token));
+            check_finite(&tokens)?;
+            for (pooling, out) in self.spec.pooling.iter().zip(results[text].chunks_exact_mut(width)) {
+                pooling.apply(&tokens, skipped, out);
+            }
+        }
+        Ok(())
+    }
+
+    /// For each token, its row in each table.
+    fn table_rows(&self, text: &Framed) -> impl Iterator<Item = [usize; 3]> {
+        let padding_id = self.spec.padding_id;
+        let mut positions = padding_id.map_or(0, |id| id.saturating_add(1))..=usize::MAX;
+        text.ids.iter().zip(&text.types).map(move |(&id, &kind)| {
+            let position = padding_id.filter(|&padding| padding == id as usize).or_else(|| positions.next());
+            [id as usize, position.unwrap_or(usize::MAX), kind as usize]
+        })
+    }
+
+    fn look_up(&self, rows: [usize; 3], sum: &mut [f32]) -> Result<()> {
+        let mut term = vec![0.0; sum.len()];
+        sum.fill(0.0);
+        for ((table, row), what) in self.tables.iter().zip(rows).zip(["token", "position", "token type"]) {
+            if row >= table.shape()[0] {
+                return Err(Error::invalid(
+                    format!("a text holds the {what} {row}, and the model has only {}", table.shape()[0]),
+                    "check that the tokenizer belongs to this model",
+                ));
+            }
+            table.read_f32(row * term.len(), &mut term);
+            sum.iter_mut().zip(&term).for_each(|(sum, term)| *sum += term);
+        }
+        check_finite(sum)
+    }
+
+    /// Replaces up to [`HEAD_ROWS`] pooled vectors by the head's results.
+    fn run_head(&mut self, vectors: &mut [Vec<f32>], width: usize) -> Result<()> {
+        if self.head.is_none() {
+            let ports =
+                [(port::POOLED, [HEAD_ROWS, self.spec.pooled_width()]), (port::RESULT, [HEAD_ROWS, width])];
+            self.head = Some(self.load(HEAD_FUNCTION, &ports)?);
+        }
+        let call = self.head.as_ref().expect("it was just loaded");
+        let (pooled, result) = (call.port(port::POOLED)?, call.port(port::RESULT)?);
+        (0..HEAD_ROWS).try_for_each(|row| pooled.write_row(row, 0, &vectors[row % vectors.len()]))?;
+        call.run()?;
+        for (row, vector) in vectors.iter_mut().enumerate() {
+            *vector = vec![0.0; width];
+            result.read_row(row, vector);
+        }
+        Ok(())
+    }
+}
+
+fn check_finite(values: &[f32]) -> Result<()> {
+    // Without an early exit, so that it is vectorised.
+    if values.iter().fold(true, |all, value| all & value.is_finite()) {
+        return Ok(());
+    }
+    let remedy = "the checkpoint probably holds NaN, infinite or huge weights; fetch or save it again";
+    Err(Error::new(ErrorKind::Overflow, "the model's values are not finite", remedy))
+}

@@ -1,0 +1,157 @@
+//! Tokenizes for an encoder: one text or a pair, framed by special tokens and cut to a limit.
+
+use std::path::Path;
+
+use anekit_base::{Error, Result};
+use serde::Deserialize;
+use tokenizers::normalizers::{BertNormalizer, Lowercase, Sequence};
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
+use tokenizers::utils::truncation::truncate_encodings;
+use tokenizers::{Encoding, NormalizerWrapper, PostProcessor, PreTokenizerWrapper, TruncationParams};
+
+use crate::settings::read_optional;
+use crate::tokenizer::{CANNOT_ENCODE, Tokenizer, guarded};
+
+/// Bytes of a text that are tried first, since `tokenizers` takes about 100 bytes for each.
+const FIRST_PREFIX: usize = 1 << 14;
+/// Tokens beyond the limit that a prefix must give, so that its ragged end changes none that are kept.
+const MARGIN: usize = 256;
+
+/// A model's input.
+#[derive(Clone, Debug)]
+pub struct Framed {
+    pub ids: Vec<u32>,
+    /// For each token, which text of a pair it belongs to, as far as the model is told.
+    pub types: Vec<u32>,
+    pub was_cut: bool,
+}
+
+pub struct Framer {
+    inner: tokenizers::Tokenizer,
+    tells_types: bool,
+    limit: usize,
+}
+
+/// The part of `tokenizer_config.json` by which `transformers` overrides an encoder's `tokenizer.json`.
+#[derive(Default, Deserialize)]
+struct Overrides {
+    tokenizer_class: Option<String>,
+    do_lower_case: Option<bool>,
+    strip_accents: Option<bool>,
+    tokenize_chinese_chars: Option<bool>,
+    add_prefix_space: Option<bool>,
+    model_input_names: Option<Vec<String>>,
+    truncation_side: Option<String>,
+}
+
+impl Framer {
+    /// `default_class` is the tokenizer class of the model's family. `limit` counts special tokens too.
+    pub fn open(folder: &Path, default_class: &str, lower_cases: bool, limit: usize) -> Result<Self> {
+        let overrides: Overrides = read_optional(&folder.join("tokenizer_config.json"))?;
+        if let Some(side) = overrides.truncation_side.as_ref().filter(|side| *side != "right") {
+            let cause = format!("truncation_side {side:?} is not implemented");
+            return Err(Error::unsupported(cause, "use a model that cuts texts at their end"));
+        }
+        let class = overrides.tokenizer_class.as_deref().unwrap_or(default_class).trim_end_matches("Fast");
+        let mut inner = Tokenizer::open(folder)?.into_inner();
+        guarded("the tokenizer cannot be set up", || {
+            overrides.apply(class, &mut inner)?;
+            if lower_cases { lower_case_first(&mut inner) } else { Ok(()) }
+        })?;
+        let tells_types = match &overrides.model_input_names {
+            Some(names) => names.iter().any(|name| name == "token_type_ids"),
+            None => class == "BertTokenizer",
+        };
+        Ok(Self { inner, tells_types, limit })
+    }
+
+    /// Of a pair that is too long, the longer text loses its end first.
+    pub fn frame(&self, first: &str, second: Option<&str>) -> Result<Framed> {
+        let frame = self.inner.get_post_processor().map_or(0, |all| all.added_tokens(second.is_some()));
+        let Some(room @ 1..) = self.limit.checked_sub(frame) else {
+            let cause = format!("a limit of {} tokens leaves no room for text", self.limit);
+            return Err(Error::invalid(cause, "correct the model's max_seq_length"));
+        };
+        guarded(CANNOT_ENCODE, || {
+            let (first, second) =
+                (self.start_of(first)?, second.map(|text| self.start_of(text)).transpose()?);
+            let was_cut = first.len() + second.as_ref().map_or(0, Encoding::len) > room;
+            let cut = TruncationParams { max_length: room, ..Default::default() };
+            let (mut first, mut second) = truncate_encodings(first, second, &cut)?;
+            second.iter_mut().chain([&mut first]).for_each(|kept| drop(kept.take_overflowing()));
+            let whole = self.inner.post_process(first, second, true)?;
+            let types = if self.tells_types { whole.get_type_ids().to_vec() } else { vec![0; whole.len()] };
+            Ok(Framed { ids: whole.get_ids().to_vec(), types, was_cut })
+        })
+    }
+
+    /// How many tokens of a framed text a prompt at its start accounts for, with those before it.
+    pub fn prompt_length(&self, prompt: &str) -> Result<usize> {
+        let ids = self.frame(prompt, None)?.ids;
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let is_closed = ids.last().and_then(|id| added.get(id)).is_some_and(|token| token.special);
+        Ok(ids.len() - usize::from(is_closed))
+    }
+
+    /// The tokens of the whole text, or of enough of it to pass the limit.
+    fn start_of(&self, text: &str) -> tokenizers::Result<Encoding> {
+        let mut size = FIRST_PREFIX;
+        loop {
+            let prefix = &text[..text.floor_char_boundary(size)];
+            let tokens = self.inner.encode_fast(prefix, false)?;
+            if prefix.len() == text.len() || tokens.len() > self.limit + MARGIN {
+                return Ok(tokens);
+            }
+            size *= 2;
+        }
+    }
+}
+
+impl Overrides {
+    fn apply(&self, class: &str, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
+        match (class, tokenizer.get_pre_tokenizer()) {
+            ("BertTokenizer", _) => {
+                let [chinese, lower] =
+                    [self.tokenize_chinese_chars, self.do_lower_case].map(|flag| flag != Some(false));
+                tokenizer.with_normalizer(Some(BertNormalizer::new(
+                    true,
+                    chinese,
+                    self.strip_accents,
+                    lower,
+                )))?;
+            }
+            ("RobertaTokenizer", Some(&PreTokenizerWrapper::ByteLevel(bytes))) => {
+                tokenizer
+                    .with_pre_tokenizer(Some(bytes.add_prefix_space(self.add_prefix_space == Some(true))));
+            }
+            ("XLMRobertaTokenizer", _) => {
+                let is_table = |step: &NormalizerWrapper| matches!(step, NormalizerWrapper::Precompiled(_));
+                let table = normalizer_steps(tokenizer).into_iter().find(is_table);
+                tokenizer.with_normalizer(table)?;
+                let scheme = if self.add_prefix_space == Some(false) {
+                    PrependScheme::Never
+                } else {
+                    PrependScheme::Always
+                };
+                let steps = vec![WhitespaceSplit.into(), Metaspace::new('\u{2581}', scheme, true).into()];
+                tokenizer
+                    .with_pre_tokenizer(Some(tokenizers::pre_tokenizers::sequence::Sequence::new(steps)));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn normalizer_steps(tokenizer: &tokenizers::Tokenizer) -> Vec<NormalizerWrapper> {
+    match tokenizer.get_normalizer() {
+        Some(NormalizerWrapper::Sequence(steps)) => steps.as_ref().to_vec(),
+        single => single.into_iter().cloned().collect(),
+    }
+}
+
+fn lower_case_first(tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
+    let steps = [vec![Lowercase.into()], normalizer_steps(tokenizer)].concat();
+    tokenizer.with_normalizer(Some(Sequence::new(steps))).map(drop)
+}
