@@ -49,7 +49,7 @@ def check_embeddings(client: openai.OpenAI) -> None:
     packed = client.embeddings.create(model="./embedder", input=texts)
     plain = client.embeddings.create(model="./embedder", input=texts, encoding_format="float")
     rows = [np.array([item.embedding for item in answer.data], np.float32) for answer in (packed, plain)]
-    assert len(rows[0]) == 2 and rows[0].any() and np.array_equal(*rows)
+    assert len(rows[0]) == 2 and rows[0].any() and np.array_equal(rows[0], rows[1])
 
 
 def error_of(client: openai.OpenAI, model: str, n: int) -> tuple[type, str | None]:
