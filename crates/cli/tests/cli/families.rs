@@ -8,7 +8,7 @@ use anekit::{LanguageModel, Tensor};
 use serde_json::Value;
 
 use crate::real_model::{divergence, top};
-use crate::sandbox::{Reference, Sandbox, assert_close, fixture, logits, read_json, report, stderr, words};
+use crate::sandbox::{Reference, Sandbox, assert_close, fixture, logits, read_json, stderr, words};
 
 fn script(name: &str) -> Command {
     let mut python = Command::new(env::var("ANEKIT_PYTHON").expect("set ANEKIT_PYTHON"));
@@ -65,7 +65,7 @@ fn check_estimates_a_token_of_a_checkpoint_or_its_compiled_folder() {
     sandbox.fails("check model --as-is", 2, &["--as-is"]);
     sandbox.edit_json("model/config.json", |config| config["hidden_act"] = "relu".into());
     let output = sandbox.run("check model");
-    let refused: Value = report(&output)["reports"][0].take();
+    let refused = serde_json::from_slice::<Value>(&output.stdout).unwrap()["reports"][0].take();
     assert_eq!((output.status.code(), &refused["verdict"]), (Some(1), &"unknown".into()));
     assert!(refused["findings"][0]["message"].as_str().unwrap().contains("relu"));
 }
