@@ -10,6 +10,7 @@ mod lowering;
 mod onnx;
 mod ops;
 mod probes;
+mod quantize;
 mod queue;
 mod random;
 mod requests;

@@ -1,14 +1,19 @@
 //! `anekit score`
 
 use std::path::PathBuf;
+use std::sync::mpsc::sync_channel;
+use std::thread;
 
 use anekit::{DType, LanguageModel, Options, Result, Tensor};
 use anekit_base::files;
 use clap::Args;
 use serde_json::json;
 
-use super::{Compute, set};
+use super::{Compute, Quantize, set};
 use crate::terminal::Terminal;
+
+/// The most rows of logits by which the unquantized model runs ahead.
+const LEAD: usize = 128;
 
 #[derive(Args)]
 pub struct Score {
@@ -27,6 +32,8 @@ pub struct Score {
     #[arg(long, value_name = "DIR")]
     adapter: Option<PathBuf>,
     #[command(flatten)]
+    quantize: Quantize,
+    #[command(flatten)]
     compute: Compute,
 }
 
@@ -34,23 +41,80 @@ impl Score {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
         let text = files::read_text(&self.file)?;
         let options = set(self.compute.options(terminal), self.adapter.as_ref(), Options::adapter);
-        let mut model = LanguageModel::load(&self.model, &options)?;
+        let mut model = LanguageModel::load(&self.model, &self.quantize.apply(options.clone()))?;
         let mut tokens = model.tokenize(&text)?;
         tokens.truncate(self.max_tokens.unwrap_or(usize::MAX));
 
         let mut logits = Vec::new();
-        let score = model.score(&tokens, |row| {
+        let keep = |row: &[f32]| {
             if self.logits.is_some() {
                 logits.extend(row.iter().flat_map(|logit| logit.to_le_bytes()));
             }
-        })?;
+        };
+        let (perplexity, cost) = match self.quantize.quantize {
+            None => (model.score(&tokens, keep)?.perplexity, None),
+            Some(form) => {
+                let original = LanguageModel::load(&self.model, &options)?;
+                let (perplexity, cost) = compare(&mut model, original, &tokens, keep)?;
+                (perplexity, Some((form, cost)))
+            }
+        };
         if let Some(path) = &self.logits {
             Tensor::from_bytes(DType::Fp32, &[tokens.len(), model.vocabulary()], logits)?.write_npy(path)?;
         }
-        let (perplexity, device) = (score.perplexity, model.device());
-        terminal.result(
-            &json!({ "tokens": tokens, "perplexity": perplexity, "device": device }),
-            &format!("perplexity {perplexity:.4} over {} tokens on {device}\n", tokens.len()),
-        )
+        let device = model.device();
+        let mut report = json!({ "tokens": tokens, "perplexity": perplexity, "device": device });
+        let mut lines = format!("perplexity {perplexity:.4} over {} tokens on {device}\n", tokens.len());
+        if let Some((form, Cost { unquantized, mean_kl })) = cost {
+            report["quantize"] = json!(form.to_string());
+            report["unquantized_perplexity"] = json!(unquantized);
+            report["mean_kl"] = json!(mean_kl);
+            lines +=
+                &format!("without {form} it is {unquantized:.4}; the mean KL divergence is {mean_kl:.4}\n");
+        }
+        terminal.result(&report, &lines)
     }
+}
+
+struct Cost {
+    /// The original's perplexity.
+    unquantized: f64,
+    mean_kl: f64,
+}
+
+/// Scores with both models side by side, so that memory does not grow with the text.
+fn compare(
+    model: &mut LanguageModel,
+    mut original: LanguageModel,
+    tokens: &[u32],
+    mut keep: impl FnMut(&[f32]),
+) -> Result<(f64, Cost)> {
+    thread::scope(|scope| {
+        let (sender, rows) = sync_channel(LEAD);
+        // Sending fails only once the other model has, and its error is the one reported.
+        let ahead = scope.spawn(move || original.score(tokens, |row| _ = sender.send(row.to_vec())));
+        let mut total = 0.0;
+        let score = model.score(tokens, |row| {
+            total += rows.recv().map_or(0.0, |expected| divergence(&expected, row));
+            keep(row);
+        });
+        drop(rows);
+        let original = ahead.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let perplexity = score?.perplexity;
+        Ok((perplexity, Cost { unquantized: original?.perplexity, mean_kl: total / tokens.len() as f64 }))
+    })
+}
+
+/// The KL divergence of the distribution with the logits `found` from that with `expected`, in nats.
+fn divergence(expected: &[f32], found: &[f32]) -> f64 {
+    let log_total = |logits: &[f32]| {
+        let top = logits.iter().copied().fold(f32::MIN, f32::max);
+        f64::from(top) + logits.iter().map(|logit| f64::from((logit - top).exp())).sum::<f64>().ln()
+    };
+    let (theirs, ours) = (log_total(expected), log_total(found));
+    let term = |(&expected, &found): (&f32, &f32)| {
+        let expected = f64::from(expected) - theirs;
+        expected.exp() * (expected - (f64::from(found) - ours))
+    };
+    expected.iter().zip(found).map(term).sum()
 }
