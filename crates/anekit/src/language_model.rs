@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::{GenerateOptions, Generation, Options, Prompt, Result, Score};
 
-/// A Llama-architecture model with its tokenizer.
+/// A Llama, Qwen2, Qwen3, Mistral, Gemma 3 or GPT-2 model with its tokenizer.
 ///
 /// An answer never depends on earlier calls. But where a prompt begins as the one before did, that
 /// part is not run again, in steps of 128 tokens: see [`Generation::cached_tokens`].

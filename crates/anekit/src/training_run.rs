@@ -7,7 +7,7 @@ pub use anekit_train::schedule::Schedule;
 
 use crate::{Options, Result};
 
-/// Trains a Llama-architecture model, and writes it to the run's folder with a checkpoint, the metrics
+/// Trains a language model, and writes it to the run's folder with a checkpoint, the metrics
 /// and a plot of the loss. Bad settings and data are refused before the folder is touched.
 ///
 /// `on_step` sees each step. If it gives `Break`, the run saves all that and ends, ready to be

@@ -29,6 +29,7 @@ impl Index {
 /// A tensor, or the name of its type if that is not a float that we read.
 type Entry = Result<Tensor, Dtype>;
 
+#[derive(Default)]
 pub struct Checkpoint {
     place: PathBuf,
     tensors: HashMap<String, Entry>,
@@ -106,6 +107,16 @@ impl Checkpoint {
     /// `None` if there is no such tensor of floats.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
         Some(self.tensors.get(name)?.as_ref().ok()?.shape())
+    }
+
+    /// Gives each name that starts with the first of a pair the second in its place.
+    pub fn replace_prefixes(&mut self, pairs: &[[&str; 2]]) {
+        let renamed = |name: String| {
+            let fitting =
+                pairs.iter().find_map(|[old, new]| Some(format!("{new}{}", name.strip_prefix(old)?)));
+            fitting.unwrap_or(name)
+        };
+        self.tensors = self.tensors.drain().map(|(name, entry)| (renamed(name), entry)).collect();
     }
 
     pub fn insert(&mut self, name: String, tensor: Tensor) {

@@ -11,14 +11,11 @@ use anekit_runtime::{Calibration, Settings};
 use anekit_text::Tokenizer;
 
 use crate::adapter::Adapter;
-use crate::checkpoint::{self, Checkpoint};
+use crate::checkpoint::Checkpoint;
 use crate::decoder::{self, Decoder, Spec};
 use crate::generate::Prompt;
 use crate::pretrained::Pretrained;
-use crate::source;
-
-pub const EMBEDDING_FILE: &str = "embedding.safetensors";
-pub const EMBEDDING_NAME: &str = "embedding";
+use crate::{quantize, source};
 
 /// Prose, code, other scripts, a table and arithmetic, in about one chunk of tokens.
 const SAMPLE_TEXT: &str = include_str!("calibration.txt");
@@ -34,7 +31,8 @@ pub fn compile_language_model(
 ) -> Result<CompiledFolder> {
     let adapter = adapter.map(|adapter| Adapter::open(adapter, model, &settings.reporter)).transpose()?;
     let folder = source::locate(model, &settings.reporter)?;
-    publish(out, |root| write(&folder, adapter.as_ref(), texts, chip, root, settings))
+    settings.quantization.inspect(|form| form.advise(chip, settings));
+    publish(out, |root| write(model, &folder, adapter.as_ref(), texts, chip, root, settings))
 }
 
 /// The checkpoint's compiled folder in the cache, made now if it is not there.
@@ -45,8 +43,25 @@ pub fn cached(
     chip: Chip,
     settings: &Settings,
 ) -> Result<CompiledFolder> {
+    let mut key = key_of(folder, adapter, settings)?;
+    let mut target = chip.to_string();
+    if let Some(form) = settings.quantization {
+        form.advise(chip, settings);
+        target += &format!(" in {form}");
+    }
+    key.add(&target);
+    let description = format!("{} for {target}", name_of(model, adapter));
+    settings.cache.get_or_build(&key, &description, &settings.reporter, |root| {
+        write(model, folder, adapter, &[], chip, root, settings)
+    })
+}
+
+fn name_of(model: &Path, adapter: Option<&Adapter>) -> String {
+    format!("{}{}", model.display(), if adapter.is_some() { " with an adapter" } else { "" })
+}
+
+fn key_of(folder: &Path, adapter: Option<&Adapter>, settings: &Settings) -> Result<Key> {
     let mut key = Key::new("language model");
-    key.add(&chip.to_string());
     let text_files = Tokenizer::FILES.iter().map(|name| folder.join(name)).filter(|path| path.exists());
     for path in
         text_files.chain(Checkpoint::files(folder)?).chain(adapter.into_iter().flat_map(Adapter::files))
@@ -54,14 +69,26 @@ pub fn cached(
         key.add(&path.file_name().unwrap_or_default().to_string_lossy());
         key.add_file(&path, &settings.cache)?;
     }
-    let with = if adapter.is_some() { " with an adapter" } else { "" };
-    let description = format!("{}{with} for {chip}", model.display());
-    settings.cache.get_or_build(&key, &description, &settings.reporter, |root| {
-        write(folder, adapter, &[], chip, root, settings)
-    })
+    Ok(key)
+}
+
+/// The decoder's functions in the compiler's form, quantized if the settings say so.
+pub fn module(
+    (name, folder, adapter): (&Path, &Path, Option<&Adapter>),
+    (model, tokenizer): (&Pretrained, &Tokenizer),
+    spec: &Spec,
+    settings: &Settings,
+) -> Result<Module> {
+    let canonical = |(name, graph)| Ok((name, canonicalize(&graph)?));
+    let functions = decoder::functions(model, spec)?.into_iter().map(canonical).collect::<Result<_>>()?;
+    let module = Module { functions, links: decoder::links() };
+    let Some(form) = settings.quantization else { return Ok(module) };
+    let (key, name) = (key_of(folder, adapter, settings)?, name_of(name, adapter));
+    quantize::Weights { model, tokenizer, key, name }.quantized(&module, spec, form, settings)
 }
 
 fn write(
+    name: &Path,
     folder: &Path,
     adapter: Option<&Adapter>,
     texts: &[String],
@@ -70,17 +97,15 @@ fn write(
     settings: &Settings,
 ) -> Result<()> {
     let (model, tokenizer) = (Pretrained::adapted(folder, adapter)?, Tokenizer::open(folder)?);
-    let spec = Spec::new(&model.config);
-    let canonical = |(name, graph)| Ok((name, canonicalize(&graph)?));
-    let functions = decoder::functions(&model, &spec)?.into_iter().map(canonical).collect::<Result<_>>()?;
-    let module = Module { functions, links: decoder::links() };
+    let spec = Spec::for_fp16(&model.config);
+    let module = module((name, folder, adapter), (&model, &tokenizer), &spec, settings)?;
 
     settings.reporter.send(Event::Working(&format!("compiling for {chip}")));
     let ranges = calibrate(&model, &module, &spec, &samples(&tokenizer, &spec, texts)?, settings)?;
     let section = serde_json::to_value(&spec).map_err(|error| Error::internal(error.to_string()))?;
     Artifacts::new(chip, &lower(&module, chip, Some(&ranges))?, Some(section))?.write(root)?;
 
-    checkpoint::write_tensor(&root.join(EMBEDDING_FILE), EMBEDDING_NAME, &model.embedding()?)?;
+    model.embedding()?.write(root)?;
     for name in Tokenizer::FILES.iter().filter(|name| folder.join(name).exists()) {
         let contents =
             fs::read(folder.join(name)).map_err(|error| Error::io("read", &folder.join(name), &error))?;

@@ -6,12 +6,16 @@ use anekit_base::{Error, Result, files};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::rotary;
+use crate::families::{self, Family};
+use crate::net::{Activation, Reach};
 
 const LARGEST_SIZE: usize = 1 << 24;
 
 #[derive(Clone, Debug)]
 pub struct Config {
+    pub family: &'static Family,
+    /// Whether the checkpoint holds more than this decoder, such as a part that sees images.
+    pub is_part: bool,
     pub vocabulary: usize,
     pub width: usize,
     pub feed_forward_width: usize,
@@ -21,10 +25,27 @@ pub struct Config {
     pub head_width: usize,
     pub context: usize,
     pub norm_epsilon: f32,
+    pub activation: Activation,
     pub ties_embeddings: bool,
+    /// On queries, keys and values.
     pub attention_bias: bool,
+    /// On what attention gives back.
+    pub output_bias: bool,
     pub feed_forward_bias: bool,
+    pub has_head_norms: bool,
+    pub attention_scale: f32,
+    /// What a token's row is multiplied by.
+    pub embedding_factor: f32,
+    /// The power of two at which the residual stream is held. It does not change the logits.
+    pub stream_scale: f32,
+    /// Empty if positions are learned.
     pub rotary_frequencies: Vec<f32>,
+    /// For layers with a window, if they have their own.
+    pub local_rotary_frequencies: Option<Vec<f32>>,
+    /// How many tokens a layer with a window sees, its own included.
+    pub window: Option<usize>,
+    /// By layer; may be empty if none has a window.
+    pub reaches: Vec<Reach>,
     /// The standard deviation of weights before training.
     pub initial_spread: f32,
 }
@@ -35,80 +56,198 @@ impl Config {
     }
 
     pub fn from_json(json: &Value) -> Result<Self> {
-        if json["model_type"] != "llama" {
-            let name = json["model_type"].as_str().unwrap_or("unnamed");
-            let class =
-                json["architectures"][0].as_str().map(|class| format!(" ({class})")).unwrap_or_default();
-            return Err(Error::unsupported(
-                format!("the architecture {name}{class} is not supported"),
-                "use a model whose model_type is llama, such as HuggingFaceTB/SmolLM2-135M-Instruct",
-            ));
-        }
-        if let Some(class) = json["architectures"][0].as_str().filter(|class| !class.ends_with("ForCausalLM"))
-        {
-            return Err(Error::unsupported(
-                format!("the architecture {class} does not generate text"),
-                "use a LlamaForCausalLM",
-            ));
-        }
+        crate::encoder::refuse_as_language_model(json)?;
+        let fields = Fields { json, family: family_of(json)? };
         if !json["quantization_config"].is_null() {
             return Err(Error::unsupported(
                 "quantization_config is not implemented",
                 "use the model's unquantized checkpoint",
             ));
         }
-        let activation: Option<String> = field(json, "hidden_act")?;
-        if let Some(activation) = activation.filter(|name| name != "silu" && name != "swish") {
-            return Err(Error::unsupported(
-                format!("hidden_act {activation:?} is not implemented"),
-                "use a model with silu",
-            ));
-        }
-
-        let size = |name: &str, default: Option<usize>| match field(json, name)?.or(default) {
-            Some(size @ 1..=LARGEST_SIZE) => Ok(size),
-            Some(size) => Err(malformed(format!("{name} is {size}, but must be from 1 to {LARGEST_SIZE}"))),
-            None => Err(malformed(format!("{name} is missing"))),
-        };
-        let flag = |name: &str| field(json, name).map(|flag| flag == Some(true));
-        // Defaults are those of transformers' `LlamaConfig`.
-        let (width, heads) = (size("hidden_size", None)?, size("num_attention_heads", None)?);
-        let key_heads = size("num_key_value_heads", Some(heads))?;
-        let head_width = size("head_dim", Some(width / heads))?;
-        let context = size("max_position_embeddings", Some(2048))?;
+        let config @ Self { heads, key_heads, .. } = (fields.family.read)(fields)?;
         if !heads.is_multiple_of(key_heads) {
             return Err(malformed(format!(
                 "{heads} attention heads cannot share {key_heads} key heads evenly"
             )));
         }
-        let norm_epsilon = field(json, "rms_norm_eps")?.unwrap_or(1e-6);
-        if !(0.0..f32::INFINITY).contains(&norm_epsilon) {
-            return Err(malformed(format!("rms_norm_eps is {norm_epsilon}, but must not be negative")));
-        }
+        Ok(config)
+    }
+
+    pub fn reach(&self, layer: usize) -> Reach {
+        self.reaches.get(layer).copied().unwrap_or(Reach::Whole)
+    }
+
+    /// A decoder with no special feature, for a family to start from.
+    pub(crate) fn plain(
+        fields: Fields<'_>,
+        sizes: [usize; 3],
+        layers: usize,
+        context: usize,
+    ) -> Result<Self> {
+        let [width, heads, head_width] = sizes;
         Ok(Self {
-            vocabulary: size("vocab_size", None)?,
+            family: fields.family,
+            is_part: false,
+            vocabulary: fields.size("vocab_size")?,
             width,
-            feed_forward_width: size("intermediate_size", None)?,
-            layers: size("num_hidden_layers", None)?,
+            feed_forward_width: 4 * width,
+            layers,
             heads,
-            key_heads,
+            key_heads: heads,
             head_width,
             context,
-            norm_epsilon,
-            ties_embeddings: flag("tie_word_embeddings")?,
-            attention_bias: flag("attention_bias")?,
-            feed_forward_bias: flag("mlp_bias")?,
-            initial_spread: field(json, "initializer_range")?.unwrap_or(0.02),
-            rotary_frequencies: rotary::frequencies(json, head_width, context)?,
+            norm_epsilon: 0.0,
+            activation: Activation::Silu,
+            ties_embeddings: fields.flag("tie_word_embeddings")?,
+            attention_bias: false,
+            output_bias: false,
+            feed_forward_bias: false,
+            has_head_norms: false,
+            attention_scale: (head_width as f32).sqrt().recip(),
+            embedding_factor: 1.0,
+            stream_scale: 1.0,
+            rotary_frequencies: Vec::new(),
+            local_rotary_frequencies: None,
+            window: None,
+            reaches: Vec::new(),
+            initial_spread: fields.number_or("initializer_range", 0.02)?,
         })
+    }
+
+    /// Gives the window to the layers that `layer_types` names, or without it to those that `slides` picks.
+    pub(crate) fn with_window(
+        self,
+        fields: Fields<'_>,
+        window: Option<usize>,
+        slides: impl Fn(usize) -> bool,
+    ) -> Result<Self> {
+        let named = |kind: &String| match kind.as_str() {
+            "full_attention" => Ok(Reach::Whole),
+            "sliding_attention" => Ok(Reach::Window),
+            _ => Err(not_implemented(&format!("{kind:?} in layer_types"))),
+        };
+        let reaches: Vec<Reach> = match fields.get::<Vec<String>>("layer_types")? {
+            Some(kinds) => kinds.iter().map(named).collect::<Result<_>>()?,
+            None => {
+                (0..self.layers).map(|at| if slides(at) { Reach::Window } else { Reach::Whole }).collect()
+            }
+        };
+        if reaches.len() != self.layers {
+            let (listed, layers) = (reaches.len(), self.layers);
+            return Err(malformed(format!("layer_types lists {listed} layers, and the model has {layers}")));
+        }
+        let is_used = reaches.contains(&Reach::Window);
+        if is_used && window.is_none() {
+            return Err(malformed(
+                "some layers have sliding attention, but no sliding_window is in use".into(),
+            ));
+        }
+        Ok(Self { window: window.filter(|_| is_used), reaches, ..self })
     }
 }
 
-/// `None` if it is absent or null.
-fn field<T: DeserializeOwned>(json: &Value, name: &str) -> Result<Option<T>> {
-    serde::Deserialize::deserialize(&json[name]).map_err(|error| malformed(format!("{name}: {error}")))
+fn family_of(json: &Value) -> Result<&'static Family> {
+    let class = json["architectures"][0].as_str();
+    let Some(family) = families::ALL.into_iter().find(|family| json["model_type"] == family.model_type)
+    else {
+        let name = json["model_type"].as_str().unwrap_or("unnamed");
+        let class = class.map(|class| format!(" ({class})")).unwrap_or_default();
+        let known = families::ALL.map(|family| family.model_type).join(", ");
+        return Err(Error::unsupported(
+            format!("the architecture {name}{class} is not supported"),
+            format!(
+                "use a model whose model_type is one of {known}, such as HuggingFaceTB/SmolLM2-135M-Instruct"
+            ),
+        ));
+    };
+    match class.filter(|&class| class != family.class && !class.ends_with("ForCausalLM")) {
+        Some(class) => Err(Error::unsupported(
+            format!("the architecture {class} does not generate text"),
+            format!("use a {}", family.class),
+        )),
+        None => Ok(family),
+    }
 }
 
-fn malformed(cause: String) -> Error {
+/// Reads one family's settings, and names the one that is wrong.
+#[derive(Clone, Copy)]
+pub(crate) struct Fields<'a> {
+    pub json: &'a Value,
+    family: &'static Family,
+}
+
+impl Fields<'_> {
+    pub fn of(self, json: &Value) -> Fields<'_> {
+        Fields { json, family: self.family }
+    }
+
+    /// The config with `defaults` for what is absent. As in transformers, null is not absent.
+    pub fn with_defaults(self, mut defaults: Value) -> Value {
+        for (name, value) in self.json.as_object().into_iter().flatten() {
+            defaults[name] = value.clone();
+        }
+        defaults
+    }
+
+    /// `None` if it is absent or null.
+    pub fn get<T: DeserializeOwned>(self, name: &str) -> Result<Option<T>> {
+        serde::Deserialize::deserialize(&self.json[name])
+            .map_err(|error| malformed(format!("{name}: {error}")))
+    }
+
+    pub fn flag(self, name: &str) -> Result<bool> {
+        Ok(self.get(name)? == Some(true))
+    }
+
+    pub fn size(self, name: &str) -> Result<usize> {
+        self.optional_size(name)?.ok_or_else(|| malformed(format!("{name} is missing")))
+    }
+
+    pub fn size_or(self, name: &str, default: usize) -> Result<usize> {
+        checked_size(name, self.get(name)?.unwrap_or(default))
+    }
+
+    pub fn optional_size(self, name: &str) -> Result<Option<usize>> {
+        self.get(name)?.map(|size| checked_size(name, size)).transpose()
+    }
+
+    pub fn number_or(self, name: &str, default: f32) -> Result<f32> {
+        match self.get(name)?.unwrap_or(default) {
+            number @ 0.0..f32::INFINITY => Ok(number),
+            number => Err(malformed(format!("{name} is {number}, but must not be negative"))),
+        }
+    }
+
+    /// The first option is the default.
+    pub fn choice<T: Copy>(self, name: &str, options: &[(&str, T)]) -> Result<T> {
+        let given = self.get::<String>(name)?.unwrap_or(options[0].0.into());
+        options.iter().find(|(known, _)| *known == given).map(|(_, meaning)| *meaning).ok_or_else(|| {
+            let remedy = format!("use a model with {}", options[0].0);
+            Error::unsupported(format!("{name} {given:?} is not implemented"), remedy)
+        })
+    }
+
+    /// Fails if one of these settings is in use.
+    pub fn refuse(self, names: &[&str]) -> Result<()> {
+        let is_on = |value: &Value| match value {
+            Value::Null | Value::Bool(false) => false,
+            value => value.as_object().is_none_or(|entries| !entries.is_empty()),
+        };
+        names.iter().find(|name| is_on(&self.json[name])).map_or(Ok(()), |name| Err(not_implemented(name)))
+    }
+}
+
+pub(crate) fn checked_size(name: &str, size: usize) -> Result<usize> {
+    match size {
+        1..=LARGEST_SIZE => Ok(size),
+        _ => Err(malformed(format!("{name} is {size}, but must be from 1 to {LARGEST_SIZE}"))),
+    }
+}
+
+pub(crate) fn not_implemented(what: &str) -> Error {
+    Error::unsupported(format!("{what} is not implemented"), "use a model without it")
+}
+
+pub(crate) fn malformed(cause: String) -> Error {
     Error::invalid(cause, "correct the file, or fetch a fresh copy")
 }

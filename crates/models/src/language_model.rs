@@ -10,10 +10,10 @@ use anekit_text::{GenerationDefaults, Tokenizer};
 use serde::Deserialize;
 
 use crate::adapter::{self, Adapter};
-use crate::checkpoint::Checkpoint;
-use crate::compile::{self, EMBEDDING_FILE, EMBEDDING_NAME};
+use crate::compile;
 use crate::config::Config;
 use crate::decoder::{self, Decoder, Spec};
+use crate::embedding::Embedding;
 use crate::pretrained::Pretrained;
 use crate::source;
 
@@ -41,6 +41,12 @@ impl LanguageModel {
         settings: &Settings,
     ) -> Result<Self> {
         let compiled = CompiledFolder::exists_at(model).then(|| CompiledFolder::open(model)).transpose()?;
+        if compiled.is_some() && settings.quantization.is_some() {
+            return Err(Error::invalid(
+                format!("{} is compiled, so its weights cannot be quantized now", model.display()),
+                "give --quantize to `anekit compile`, or name the model that it was compiled from",
+            ));
+        }
         let adapter = open_adapter(adapter, model, settings)?;
         let devices = settings.open_devices(compiled.as_ref().map(|compiled| compiled.plan.chip))?;
         let folder = source::locate(model, &settings.reporter)?;
@@ -65,9 +71,19 @@ impl LanguageModel {
                 &compile::cached(model, &folder, adapter.as_ref(), chip, settings)?,
                 devices,
             )?,
+            (None, None) if settings.quantization.is_some() => {
+                let pretrained = Pretrained::adapted(&folder, adapter.as_ref())?;
+                // With the chips' matrices, so that one set of compressed weights serves all devices.
+                let spec = Spec::for_fp16(&pretrained.config).for_processor();
+                let origin = (model, &*folder, adapter.as_ref());
+                let functions =
+                    compile::module(origin, (&pretrained, &tokenizer), &spec, settings)?.functions;
+                let graphs = functions.into_iter().map(|(name, function)| (name, function.graph().clone()));
+                Decoder::new(Session::of_graphs(devices, graphs), spec, pretrained.embedding()?)?
+            }
             (None, None) => {
                 let model = Pretrained::adapted(&folder, adapter.as_ref())?;
-                let spec = Spec::new(&model.config);
+                let spec = Spec::new(&model.config).for_processor();
                 Decoder::new(
                     Session::of_graphs(devices, decoder::functions(&model, &spec)?),
                     spec,
@@ -149,8 +165,11 @@ fn open_adapter(adapter: Option<&Path>, model: &Path, settings: &Settings) -> Re
     adapter.map(|adapter| Adapter::open(adapter, model, &settings.reporter)).transpose()
 }
 
-fn spec_of(compiled: &CompiledFolder) -> Result<Spec> {
+pub(crate) fn spec_of(compiled: &CompiledFolder) -> Result<Spec> {
     let place = compiled.path.display();
+    if compiled.plan.encoder.is_some() {
+        return Err(crate::ModelKind::of(&compiled.path, &Default::default())?.misused(place));
+    }
     let section = compiled.plan.decoder.as_ref();
     let section = section
         .ok_or_else(|| Error::invalid(format!("{place} is not a language model"), "use `anekit run`"))?;
@@ -161,8 +180,6 @@ fn spec_of(compiled: &CompiledFolder) -> Result<Spec> {
 
 fn compiled_decoder(compiled: &CompiledFolder, devices: Devices) -> Result<Decoder> {
     let spec = spec_of(compiled)?;
-    let table = Checkpoint::open_file(&compiled.path.join(EMBEDDING_FILE))
-        .and_then(|file| file.tensor(EMBEDDING_NAME, &[spec.vocabulary, spec.width]))
-        .map_err(|error| error.with_remedy("compile the model again"))?;
+    let table = Embedding::of_compiled(&compiled.path, &spec)?;
     Decoder::new(Session::of_folder(devices, compiled)?, spec, table)
 }

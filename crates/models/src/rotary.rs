@@ -14,6 +14,10 @@ pub fn frequencies(config: &serde_json::Value, head_width: usize, context: usize
         }
         name => name.map(|name| &config[name]),
     };
+    if section.is_some_and(|section| section["full_attention"].is_object()) {
+        let cause = "rope_parameters for each kind of layer are not implemented for this architecture";
+        return Err(Error::unsupported(cause, "use a model with one rotary setting"));
+    }
     let field = |name: &str| {
         [section.map(|section| &section[name]), Some(&config[name])]
             .into_iter()

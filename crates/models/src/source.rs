@@ -13,6 +13,14 @@ pub fn locate(model: &Path, reporter: &Reporter) -> Result<PathBuf> {
     find(model, |id| download(id, reporter))
 }
 
+/// As [`locate`], but fetches only the config.
+pub fn locate_config(model: &Path, reporter: &Reporter) -> Result<PathBuf> {
+    find(model, |id| {
+        let repository = Repository::open(HubConfig::from_env(), id, reporter.clone())?;
+        repository.get("config.json").map(|_| repository.folder().to_owned())
+    })
+}
+
 /// As [`locate`], but fetches only what there is of the config and the tokenizer.
 pub fn locate_without_weights(model: &Path, reporter: &Reporter) -> Result<PathBuf> {
     find(model, |id| {

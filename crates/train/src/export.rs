@@ -6,6 +6,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anekit_base::{Error, Result, files};
+use anekit_models::Config;
 use serde_json::{Map, Value, json};
 
 use crate::origin::{CONFIG_FILE, GENERATION_FILE, Origin};
@@ -45,7 +46,7 @@ pub fn write_safetensors(path: &Path, arrays: &[Array], metadata: &[(&str, &str)
 /// Writes a Hugging Face model into `folder`. The config comes last, so a folder that has one is whole.
 pub fn write_model(folder: &Path, origin: &Origin, arrays: &[Array]) -> Result<()> {
     write_safetensors(&folder.join("model.safetensors"), arrays, PYTORCH)?;
-    let config = model_config(origin);
+    let config = model_config(origin)?;
     for (name, contents) in origin.text_files() {
         write_durably(&folder.join(name), [contents.as_bytes()])?;
     }
@@ -57,9 +58,9 @@ pub fn write_model(folder: &Path, origin: &Origin, arrays: &[Array]) -> Result<(
     write_json(&folder.join(CONFIG_FILE), &config)
 }
 
-fn model_config(origin: &Origin) -> Value {
+fn model_config(origin: &Origin) -> Result<Value> {
     let mut config = origin.config_json().clone();
-    config["architectures"] = json!(["LlamaForCausalLM"]);
+    config["architectures"] = json!([Config::from_json(&config)?.family.class]);
     // transformers 5 reads the first, and 4 the second.
     config["dtype"] = "float32".into();
     config["torch_dtype"] = "float32".into();
@@ -68,7 +69,7 @@ fn model_config(origin: &Origin) -> Value {
             config[format!("{token}_id")] = tokenizer.named_id(token).into();
         }
     }
-    config
+    Ok(config)
 }
 
 /// Writes a PEFT adapter into `folder`. Arrays are named `MODULE.lora_A.weight` and `MODULE.lora_B.weight`.
@@ -95,7 +96,7 @@ pub fn write_adapter(
         "lora_dropout": 0.0,
         "target_modules": targets,
         "bias": "none",
-        "fan_in_fan_out": false,
+        "fan_in_fan_out": Config::from_json(origin.config_json())?.family.stores_inputs_first,
         "inference_mode": true,
     });
     write_json(&folder.join("adapter_config.json"), &config)

@@ -136,7 +136,7 @@ fn what_cannot_be_checked_never_passes() {
     }
     sandbox.fails("check absent.mil", 2, &["absent.mil"]);
     sandbox.fails("check model.mil --chip m9", 2, &["m9"]);
-    sandbox.fails("check someone/model", 2, &["Hub", "anekit compile"]);
+    sandbox.fails("check someone/model", 1, &["someone/model"]);
     Sandbox::with_program().fails("check model.mil --input x=x.npy", 2, &["`z`", "missing"]);
 }
 

@@ -41,7 +41,7 @@ fn variable(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("set {name}")).into()
 }
 
-fn python() -> Command {
+pub fn python() -> Command {
     Command::new(variable("ANEKIT_PYTHON"))
 }
 
@@ -60,11 +60,11 @@ impl Figures {
     }
 }
 
-fn top(logits: &[f32]) -> usize {
+pub fn top(logits: &[f32]) -> usize {
     (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap()
 }
 
-fn divergence(reference: &[f32], found: &[f32]) -> f64 {
+pub fn divergence(reference: &[f32], found: &[f32]) -> f64 {
     let log_total = |logits: &[f32]| logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
     let (ours, theirs) = (log_total(found), log_total(reference));
     let term = |(&expected, &found): (&f32, &f32)| {

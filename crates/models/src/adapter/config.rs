@@ -23,7 +23,7 @@ const NOT_IMPLEMENTED: [&str; 8] = [
 /// The other ways to start, such as PiSSA, also change the model's own weights.
 const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
-/// `fan_in_fan_out` is absent because peft ignores it for linear layers.
+/// `fan_in_fan_out` is absent because peft goes by each layer's kind instead, as we do.
 #[derive(Deserialize)]
 pub struct AdapterConfig {
     pub base_model_name_or_path: Option<String>,

@@ -63,14 +63,14 @@ impl Adapter {
 
     pub fn merge_into(&self, model: &mut Pretrained) -> Result<()> {
         // Tied matrices part, because an update to one leaves the other as it is.
-        let (config, embedding) = (&model.config, model.embedding()?);
+        let (config, embedding) = (&model.config, model.embedding()?.tokens);
         let head = model.tensor(config.head_name(), embedding.shape())?;
         model.weights.insert(config.embedding_name().into(), embedding);
         model.weights.insert(config.head_name().into(), head);
 
         let place = |error: Error| error.within(self.folder.display());
         let modules = self.modules().map_err(place)?;
-        let updates = modules.iter().map(|&(module, ends)| self.update(module, ends, &model.weights));
+        let updates = modules.iter().map(|&(module, ends)| self.update(module, ends, model));
         let merged = merge::merged(&updates.collect::<Result<Vec<_>>>().map_err(place)?)?;
         for ((module, _), tensor) in modules.into_iter().zip(merged) {
             model.weights.insert(format!("{module}.weight"), tensor);
@@ -96,8 +96,8 @@ impl Adapter {
         Ok(modules)
     }
 
-    fn update(&self, module: &str, ends: [&str; 2], weights: &Checkpoint) -> Result<Update> {
-        let name = format!("{module}.weight");
+    fn update(&self, module: &str, ends: [&str; 2], model: &Pretrained) -> Result<Update> {
+        let (name, weights, family) = (format!("{module}.weight"), &model.weights, model.config.family);
         let Some(&[rows, columns]) = weights.shape(&name).filter(|shape| !shape.contains(&0)) else {
             return Err(self.for_another_model(format!("this one has no matrix {name}")));
         };
@@ -108,7 +108,8 @@ impl Adapter {
         }
         let (rank, scale) = self.config.rank_and_scale(module)?;
         let [a, b] = ends.map(|end| format!("{PREFIX}{module}{end}"));
-        let (mut left, right) = if ends == LINEAR {
+        let is_inputs_first = family.stores_inputs_first && module.starts_with(family.layers);
+        let (mut left, right) = if ends == LINEAR && !is_inputs_first {
             (self.tensor(&b, [rows, rank])?.to_f32(), self.tensor(&a, [rank, columns])?.to_f32())
         } else {
             (transposed(&self.tensor(&a, [rank, rows])?), transposed(&self.tensor(&b, [columns, rank])?))

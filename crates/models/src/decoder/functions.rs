@@ -1,11 +1,12 @@
 //! Builds the graphs of a decoder's stages and heads.
 
 use anekit_base::Result;
-use anekit_ir::{Builder, DType, Graph, Tensor, Type, Value};
+use anekit_ir::{Builder, DType, Graph, Type, Value};
 
-use super::port;
+use super::head::Head;
 use super::spec::{Phase, Spec};
-use crate::net::{Net, Positions};
+use super::{port, regroup};
+use crate::net::{Net, Positions, Reach};
 use crate::pretrained::Pretrained;
 use crate::rotary;
 
@@ -21,26 +22,67 @@ pub fn links() -> Vec<Vec<String>> {
 }
 
 /// What a layer sees of the stage that it is in: positions and the cache.
-struct Stage {
-    cos: Value,
-    sin: Value,
+struct Stage<'a> {
+    spec: &'a Spec,
+    tokens: usize,
     cached: [Value; 2],
-    /// For each segment of the cache, then for the new rows.
-    masks: Vec<Value>,
+    /// Absent if the whole bucket lies within it.
+    window: Option<usize>,
+    /// By [`Reach`], and made when first needed: for each segment of the cache, then for the new rows.
+    masks: [Vec<Value>; 2],
     new: [Vec<Value>; 2],
+    /// Whether attention takes the form that [`regroup`] describes.
+    regroups: bool,
 }
 
-impl Positions for Stage {
+/// A stage declares these inputs only if one of its layers reads them.
+fn input_once(b: &mut Builder, name: &str, shape: [usize; 4]) -> Result<Value> {
+    let known = b.inputs().iter().find(|port| port.name == name).map(|port| port.value);
+    known.map_or_else(|| b.input(name, floats(shape)), Ok)
+}
+
+impl Stage<'_> {
+    fn masks(&mut self, b: &mut Builder, reach: Reach) -> Result<Vec<Value>> {
+        let reach = if self.window.is_some() { reach } else { Reach::Whole };
+        let masks = &mut self.masks[reach as usize];
+        if masks.is_empty() {
+            let (segments, rows) = (b.shape(self.cached[0])[0], b.shape(self.cached[0])[2]);
+            let (name, height) = match reach {
+                Reach::Whole => (port::MASK, 1),
+                Reach::Window => (port::WINDOW_MASK, self.tokens),
+            };
+            let all = input_once(b.label(name), name, [segments, 1, height, rows])?;
+            *masks = (0..segments).map(|segment| b.narrowed(all, 0, segment, 1)).collect::<Result<_>>()?;
+            masks.push(b.add_constant(reach.causal_mask(self.tokens, self.window)));
+            if self.regroups {
+                *masks = regroup::masks(b, masks)?;
+            }
+        }
+        Ok(masks.clone())
+    }
+}
+
+impl Positions for Stage<'_> {
     fn sequences(&self) -> usize {
         1
     }
 
-    fn rotate(&mut self, b: &mut Builder, x: Value) -> Result<Value> {
-        rotary::rotate(b, x, self.cos, self.sin)
+    fn rotate(&mut self, b: &mut Builder, x: Value, reach: Reach) -> Result<Value> {
+        let is_local = reach == Reach::Window && !self.spec.local_rotary_frequencies.is_empty();
+        let names = if is_local { port::LOCAL_ROTARY } else { port::ROTARY };
+        let [cos, sin] = names.map(|name| input_once(b, name, [1, 1, self.tokens, self.spec.head_width()]));
+        rotary::rotate(b, x, cos?, sin?)
     }
 
     /// The next layer's, over its cached rows and the new ones.
-    fn attend(&mut self, b: &mut Builder, name: &str, heads: [Value; 3], scale: f32) -> Result<Value> {
+    fn attend(
+        &mut self,
+        b: &mut Builder,
+        name: &str,
+        heads: [Value; 3],
+        scale: f32,
+        reach: Reach,
+    ) -> Result<Value> {
         let [queries, keys, values] = heads;
         let mut parts = [Vec::new(), Vec::new()];
         for (kind, new) in [keys, values].into_iter().enumerate() {
@@ -55,30 +97,26 @@ impl Positions for Stage {
                 )?);
             }
             parts[kind].push(new);
+            if self.regroups {
+                parts[kind][0] = b.joined(&parts[kind], 2)?;
+            }
             self.new[kind].push(new);
         }
-        b.label(name).attention(queries, &parts[0], &parts[1], &self.masks, scale)
+        let masks = self.masks(b, reach)?;
+        b.label(name).attention(queries, &parts[0], &parts[1], &masks, scale)
     }
 }
 
 pub fn functions(model: &Pretrained, spec: &Spec) -> Result<Vec<(String, Graph)>> {
-    let mut functions = Vec::new();
-    for phase in Phase::BOTH {
-        for &bucket in &spec.buckets {
+    let (mut functions, head) = (Vec::new(), Head::new(model, spec)?);
+    for &phase in spec.phases(spec.buckets[0]) {
+        for &bucket in spec.buckets.iter().filter(|&&bucket| spec.phases(bucket).contains(&phase)) {
             for index in 0..spec.stages.len() {
-                functions.push((
-                    phase.stage_function(bucket, index),
-                    stage(model, spec, spec.tokens(phase), bucket, index)?,
-                ));
+                functions
+                    .push((phase.stage_function(bucket, index), stage(model, spec, phase, bucket, index)?));
             }
         }
-        let mut b = Builder::new();
-        let hidden = b.input(port::HIDDEN, floats([1, 1, spec.tokens(phase), spec.width]))?;
-        let mut net = Net { b: &mut b, weights: &mut &*model };
-        let normed = model.config.final_norm(&mut net, hidden)?;
-        let logits = net.linear("lm_head", normed, spec.vocabulary, false)?;
-        b.output(port::LOGITS, logits)?;
-        functions.push((phase.head_function(), b.finish()));
+        functions.push((phase.head_function(), head.graph(spec.tokens(phase))?));
     }
     Ok(functions)
 }
@@ -87,23 +125,19 @@ fn floats(shape: [usize; 4]) -> Type {
     Type::new(DType::Fp32, &shape)
 }
 
-fn stage(model: &Pretrained, spec: &Spec, tokens: usize, bucket: usize, index: usize) -> Result<Graph> {
-    let mut b = Builder::new();
-    let cache_shape @ [segments, _, rows, head_width] = spec.cache_shape(bucket, index);
+fn stage(model: &Pretrained, spec: &Spec, phase: Phase, bucket: usize, index: usize) -> Result<Graph> {
+    let (mut b, tokens) = (Builder::new(), spec.tokens(phase));
+    let cache_shape @ [segments, _, rows, _] = spec.cache_shape(bucket, index);
     let mut x = b.input(port::HIDDEN, floats([1, 1, tokens, spec.width]))?;
-    let table = floats([1, 1, tokens, head_width]);
-    let (cos, sin) = (b.input(port::COS, table.clone())?, b.input(port::SIN, table)?);
     let cached =
         [b.input(port::CACHED[0], floats(cache_shape))?, b.input(port::CACHED[1], floats(cache_shape))?];
 
-    let filled = b.label(port::MASK).input(port::MASK, floats([segments, 1, 1, rows]))?;
-    let mut masks: Vec<Value> =
-        (0..segments).map(|segment| b.narrowed(filled, 0, segment, 1)).collect::<Result<_>>()?;
-    let causal =
-        (0..tokens * tokens).map(|at| if at % tokens <= at / tokens { 0.0 } else { f64::NEG_INFINITY });
-    masks.push(b.add_constant(Tensor::from_values(floats([1, 1, tokens, tokens]), causal)));
+    input_once(&mut b, port::MASK, [segments, 1, 1, rows])?;
 
-    let mut stage = Stage { cos, sin, cached, masks, new: Default::default() };
+    let window = spec.window.filter(|&window| window < bucket);
+    let regroups = phase == Phase::Verify && !spec.is_for_processor;
+    let mut stage =
+        Stage { spec, tokens, cached, window, masks: Default::default(), new: Default::default(), regroups };
     let first: usize = spec.stages[..index].iter().sum();
     for layer in first..first + spec.stages[index] {
         x = model.config.layer(&mut Net { b: &mut b, weights: &mut &*model }, &mut stage, layer, x)?;

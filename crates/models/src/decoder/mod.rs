@@ -1,29 +1,36 @@
 //! Decoders as a family of static functions, and the host code that drives them.
 //!
-//! The layers are divided into stages, one program each. Every stage exists in two widths (a chunk
-//! of the prompt, or one token) for each context bucket. A stage reads its keys and values from
+//! The layers are divided into stages, one program each. Every stage exists in three widths (a chunk
+//! of the prompt, one token, or one with guesses) for each context bucket.
+//! A stage reads its keys and values from
 //! device buffers and gives back only the new rows, which the host appends.
 
 mod functions;
+mod head;
 mod kv_cache;
+mod places;
+mod regroup;
 mod runner;
 mod spec;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 pub use functions::{functions, links};
 pub use runner::{Costs, Decoder};
-pub use spec::Spec;
+pub use spec::{Phase, Spec};
 
 /// The names of the functions' ports.
 mod port {
     pub const HIDDEN: &str = "hidden";
     pub const NEXT_HIDDEN: &str = "next_hidden";
-    pub const COS: &str = "rotary_cos";
-    pub const SIN: &str = "rotary_sin";
+    /// Cosines, then sines.
+    pub const ROTARY: [&str; 2] = ["rotary_cos", "rotary_sin"];
+    pub const LOCAL_ROTARY: [&str; 2] = ["local_rotary_cos", "local_rotary_sin"];
+    pub const WINDOW_MASK: &str = "window_mask";
     pub const MASK: &str = "mask";
     /// Keys, then values.
     pub const CACHED: [&str; 2] = ["keys", "values"];
     pub const NEW: [&str; 2] = ["new_keys", "new_values"];
     pub const LOGITS: &str = "logits";
+    pub const MEAN_LOGIT: &str = "mean_logit";
 }

@@ -1,19 +1,24 @@
 //! Feeds tokens through a decoder's functions. One context bucket is loaded at a time.
 
+mod shortcuts;
+
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use anekit_base::{Error, Result};
-use anekit_ir::Tensor;
 use anekit_runtime::device::Buffer;
 use anekit_runtime::{Call, Port, Session};
 
 use super::kv_cache::{KvCache, shaped};
+use super::places::Places;
 use super::port;
 use super::spec::{Phase, Spec};
-use crate::rotary;
+use crate::embedding::Embedding;
 
 /// Up to this many tokens go one at a time, not as a padded chunk.
 const SHORT_TAIL: usize = 4;
+
+type Visit<'a> = &'a mut dyn FnMut(&[f32]) -> ControlFlow<()>;
 
 /// Running totals; the difference of two gives the cost of what lay between.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,44 +34,45 @@ pub struct Costs {
 struct Pass {
     stages: Vec<Call>,
     hidden: Port,
-    cos: Port,
-    sin: Port,
+    places: Places,
     new_rows: Vec<[Buffer; 2]>,
 }
 
 struct Head {
     call: Call,
     logits: Port,
+    /// What every logit lacks, if they are centred.
+    mean: Option<Port>,
 }
 
 pub struct Decoder {
     session: Session,
     spec: Spec,
-    embedding: Tensor,
+    embedding: Embedding,
     len: usize,
     cache: Option<KvCache>,
     /// The first tokens of the sequence that ran as whole chunks of a prompt, and the bucket they ran in.
     reusable: (Vec<u32>, usize),
     /// The next three are by [`Phase`], and loaded when first needed.
-    passes: [Option<Pass>; 2],
-    heads: [Option<Head>; 2],
+    passes: [Option<Pass>; 3],
+    heads: [Option<Head>; 3],
     /// What the last stage writes and the head reads.
-    last_hidden: [Port; 2],
-    /// Working rows: for an embedding, for a rotary table and for logits.
-    rows: [Vec<f32>; 3],
+    last_hidden: Vec<Port>,
+    /// Working rows: for an embedding and for logits.
+    rows: [Vec<f32>; 2],
     loading: Duration,
     uncounted_bytes: u64,
 }
 
 impl Decoder {
     /// `embedding` has a row of `spec.width` for each of `spec.vocabulary` tokens.
-    pub fn new(session: Session, spec: Spec, embedding: Tensor) -> Result<Self> {
+    pub fn new(session: Session, spec: Spec, embedding: Embedding) -> Result<Self> {
         let fits_buckets =
             |&bucket: &usize| bucket > 0 && bucket.is_multiple_of(spec.cache_shape(bucket, 0)[2]);
         let has_all_stages = |&bucket: &usize| {
             let exists = |phase: Phase, stage| session.function(&phase.stage_function(bucket, stage)).is_ok();
             let count = |phase| (0..).take_while(|&stage| exists(phase, stage)).count();
-            Phase::BOTH.map(count) == [spec.stages.len(); 2]
+            spec.phases(bucket).iter().all(|&phase| count(phase) == spec.stages.len())
         };
         if spec.stages.is_empty()
             || !spec.buckets.iter().all(fits_buckets)
@@ -78,14 +84,14 @@ impl Decoder {
                 "compile the model again",
             ));
         }
-        let hidden = |phase: Phase| {
+        let hidden = |&phase: &Phase| {
             shaped(
                 session.port(&phase.head_function(), port::HIDDEN)?,
                 [1, 1, spec.tokens(phase), spec.width],
             )
         };
-        let last_hidden = [hidden(Phase::Prefill)?, hidden(Phase::Decode)?];
-        let rows = [spec.width, spec.head_width(), spec.vocabulary].map(|len| vec![0.0; len]);
+        let last_hidden = spec.phases(0).iter().map(hidden).collect::<Result<_>>()?;
+        let rows = [spec.width, spec.vocabulary].map(|len| vec![0.0; len]);
         let (passes, heads, loading) = Default::default();
         Ok(Self {
             session,
@@ -133,38 +139,6 @@ impl Decoder {
         self.cache.iter().try_for_each(|cache| cache.forget(len..end))
     }
 
-    /// Keeps the start of the sequence that `prompt` shares, and gives its length. Rounding depends on a
-    /// program's width and bucket and on where a chunk begins, so only rows that a new decoder would
-    /// compute in just the same way are kept.
-    pub fn rewind_for(&mut self, prompt: &[u32]) -> Result<usize> {
-        let bucket = self.bucket_for(prompt.len())?;
-        let is_same_bucket = std::mem::replace(&mut self.reusable.1, bucket) == bucket;
-        // The last token always runs, for its logits.
-        let pairs = prompt[..prompt.len() - 1].iter().zip(&self.reusable.0);
-        let shared = pairs.take_while(|(new, old)| is_same_bucket && new == old).count();
-        self.truncate(shared - shared % self.spec.prefill_width)?;
-        Ok(self.len)
-    }
-
-    /// As [`Self::feed`], for what [`Self::rewind_for`] left of a prompt. Gives nothing if cancelled.
-    pub fn feed_prompt(&mut self, tokens: &[u32], is_cancelled: &dyn Fn() -> bool) -> Result<Option<&[f32]>> {
-        self.make_room(tokens.len())?;
-        let width = self.spec.prefill_width;
-        let (leading, last) = tokens.split_at((tokens.len() - 1) / width * width);
-        for chunk in leading.chunks(width) {
-            self.run(Phase::Prefill, chunk)?;
-            self.reusable.0.extend(chunk);
-            if is_cancelled() {
-                return Ok(None);
-            }
-        }
-        self.feed(last)?;
-        if last.len() == width {
-            self.reusable.0.extend(last);
-        }
-        Ok(Some(&self.rows[2]))
-    }
-
     /// Appends at least one token, and gives the logits that follow the last.
     pub fn feed(&mut self, mut tokens: &[u32]) -> Result<&[f32]> {
         self.make_room(tokens.len())?;
@@ -174,12 +148,12 @@ impl Decoder {
                 tokens.split_off(..tokens.len().min(self.spec.tokens(phase))).expect("the range fits");
             self.run(phase, chunk)?;
             if phase == Phase::Prefill && tokens.is_empty() {
-                let [wide, single] = &self.last_hidden;
+                let (wide, single) = (&self.last_hidden[0], &self.last_hidden[1]);
                 single.buffer.copy_rows(&wide.buffer, [(chunk.len() - 1, 0)]);
             }
         }
-        self.run_head(Phase::Decode, 1, &mut |_| ())?;
-        Ok(&self.rows[2])
+        self.run_head(Phase::Decode, 1, &mut |_| ControlFlow::Continue(()))?;
+        Ok(&self.rows[1])
     }
 
     /// Appends tokens, and shows the logits that follow each.
@@ -187,7 +161,10 @@ impl Decoder {
         self.make_room(tokens.len())?;
         for chunk in tokens.chunks(self.spec.prefill_width) {
             self.run(Phase::Prefill, chunk)?;
-            self.run_head(Phase::Prefill, chunk.len(), visit)?;
+            self.run_head(Phase::Prefill, chunk.len(), &mut |logits| {
+                visit(logits);
+                ControlFlow::Continue(())
+            })?;
         }
         Ok(())
     }
@@ -225,13 +202,9 @@ impl Decoder {
         let fresh = |stage: usize, name: &str, shape| {
             shaped(self.session.port(&phase.stage_function(cache.bucket, stage), name)?, shape)
         };
-        let (hidden_shape, table_shape) =
-            ([1, 1, tokens, self.spec.width], [1, 1, tokens, self.spec.head_width()]);
-        let (hidden, cos, sin) = (
-            fresh(0, port::HIDDEN, hidden_shape)?,
-            fresh(0, port::COS, table_shape)?,
-            fresh(0, port::SIN, table_shape)?,
-        );
+        let hidden_shape = [1, 1, tokens, self.spec.width];
+        let hidden = fresh(0, port::HIDDEN, hidden_shape)?;
+        let places = Places::new(&self.session, &self.spec, phase, cache.bucket)?;
         let (mut stages, mut new_rows, mut incoming) = (Vec::new(), Vec::new(), hidden.buffer.clone());
         for (stage, [keys, values]) in cache.stages.iter().enumerate() {
             let outgoing = match stage + 1 == cache.stages.len() {
@@ -252,8 +225,6 @@ impl Decoder {
             let new = [rows(port::NEW[0], keys)?, rows(port::NEW[1], values)?];
             let buffers = [
                 (port::HIDDEN, &incoming),
-                (port::COS, &cos.buffer),
-                (port::SIN, &sin.buffer),
                 (port::MASK, &cache.mask.buffer),
                 (port::CACHED[0], &keys.buffer),
                 (port::CACHED[1], &values.buffer),
@@ -261,35 +232,43 @@ impl Decoder {
                 (port::NEW[0], &new[0]),
                 (port::NEW[1], &new[1]),
             ];
+            let buffers: Vec<_> = buffers.into_iter().chain(places.buffers()).collect();
             stages.push(self.session.load(&phase.stage_function(cache.bucket, stage), &buffers)?);
             new_rows.push(new);
             incoming = outgoing;
         }
-        Ok(Pass { stages, hidden, cos, sin, new_rows })
+        Ok(Pass { stages, hidden, places, new_rows })
+    }
+
+    fn run(&mut self, phase: Phase, tokens: &[u32]) -> Result<()> {
+        self.compute(phase, tokens)?;
+        self.append(phase, tokens.len())
     }
 
     /// Runs the stages on up to one pass's width of tokens. The last is repeated as padding, which
     /// causal attention keeps from the others.
-    fn run(&mut self, phase: Phase, tokens: &[u32]) -> Result<()> {
+    fn compute(&mut self, phase: Phase, tokens: &[u32]) -> Result<()> {
         if self.passes[phase as usize].is_none() {
             self.passes[phase as usize] = Some(self.loading(|this| this.load_pass(phase))?);
         }
-        let pass = self.passes[phase as usize].as_ref().expect("it was just loaded");
-        let [embedded, table, _] = &mut self.rows;
+        let pass = self.passes[phase as usize].as_mut().expect("it was just loaded");
+        let (embedded, factor) = (&mut self.rows[0], self.spec.embedding_factor.unwrap_or(1.0));
         for row in 0..self.spec.tokens(phase) {
             let token = tokens[row.min(tokens.len() - 1)] as usize;
-            self.embedding.read_f32(token * self.spec.width, embedded);
+            self.embedding.read(token, self.len + row, factor, embedded);
             if !all_finite(embedded) {
                 return Err(not_finite(&format!("the embedding of token {token} is not finite")));
             }
             pass.hidden.write_row(row, 0, embedded)?;
-            for (port, function) in [(&pass.cos, f32::cos as fn(f32) -> f32), (&pass.sin, f32::sin)] {
-                rotary::fill_row(&self.spec.rotary_frequencies, self.len + row, function, table);
-                port.write_row(row, 0, table)?;
-            }
         }
-        pass.stages.iter().try_for_each(Call::run)?;
-        let positions = self.len..self.len + tokens.len();
+        pass.places.follow(self.len)?;
+        pass.stages.iter().try_for_each(Call::run)
+    }
+
+    /// Adds the first `count` rows that a pass has computed to the cache.
+    fn append(&mut self, phase: Phase, count: usize) -> Result<()> {
+        let pass = self.passes[phase as usize].as_ref().expect("it has just run");
+        let positions = self.len..self.len + count;
         self.cache.iter().try_for_each(|cache| cache.append(&pass.new_rows, positions.clone()))?;
         self.len = positions.end;
         Ok(())
@@ -303,10 +282,13 @@ impl Decoder {
         )?;
         let buffers =
             [(port::HIDDEN, &self.last_hidden[phase as usize].buffer), (port::LOGITS, &logits.buffer)];
-        Ok(Head { call: self.session.load(&name, &buffers)?, logits })
+        let call = self.session.load(&name, &buffers)?;
+        let mean = || shaped(call.port(port::MEAN_LOGIT)?.clone(), [1, 1, self.spec.tokens(phase), 1]);
+        Ok(Head { mean: self.spec.centres_logits.then(mean).transpose()?, call, logits })
     }
 
-    fn run_head(&mut self, phase: Phase, rows: usize, visit: &mut dyn FnMut(&[f32])) -> Result<()> {
+    /// Gives the number of rows that `visit` saw.
+    fn run_head(&mut self, phase: Phase, mut rows: usize, visit: Visit<'_>) -> Result<usize> {
         if self.heads[phase as usize].is_none() {
             self.heads[phase as usize] = Some(self.loading(|this| this.load_head(phase))?);
         }
@@ -314,21 +296,29 @@ impl Decoder {
             (self.heads[phase as usize].as_ref().expect("it was just loaded"), self.session.host_bytes());
         head.call.run()?;
         for row in 0..rows {
-            head.logits.read_row(row, &mut self.rows[2]);
-            if !all_finite(&self.rows[2]) {
+            head.logits.read_row(row, &mut self.rows[1]);
+            if let Some(port) = &head.mean {
+                let mut mean = [0.0];
+                port.read_row(row, &mut mean);
+                self.rows[1].iter_mut().for_each(|logit| *logit += mean[0]);
+            }
+            if !all_finite(&self.rows[1]) {
                 return Err(not_finite("the model's logits are not finite"));
             }
             // A norm whose squares overflow fp32 gives zeros, as does one of a row of zeros.
-            if self.rows[2].iter().all(|&logit| logit == 0.0) {
+            if self.rows[1].iter().all(|&logit| logit == 0.0) {
                 self.last_hidden[phase as usize].read_row(row, &mut self.rows[0]);
                 if !self.rows[0].iter().map(|value| value * value).sum::<f32>().is_finite() {
                     return Err(not_finite("the model's activations are too large for fp32"));
                 }
             }
-            visit(&self.rows[2]);
+            if visit(&self.rows[1]).is_break() {
+                rows = row + 1;
+                break;
+            }
         }
         self.uncounted_bytes += self.session.host_bytes() - bytes;
-        Ok(())
+        Ok(rows)
     }
 }
 

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 use crate::config::Config;
 
 const PREFILL_WIDTH: usize = 128;
+/// A token and its guesses. The chip has been measured with five; the processor streams weights once for four.
+const VERIFY_WIDTH: usize = 5;
+const PROCESSOR_VERIFY_WIDTH: usize = 4;
 const FIRST_BUCKET: usize = 512;
 /// Cached rows per segment: with a chunk's new rows, still within every chip's longest axis.
 const SEGMENT: usize = 8192;
@@ -18,28 +21,43 @@ pub struct Spec {
     /// The model's own limit.
     pub context: usize,
     pub prefill_width: usize,
+    /// 0 if there are no functions that check guesses.
+    #[serde(default)]
+    pub verify_width: usize,
+    /// Whether the functions are to run in fp32 as they are.
+    #[serde(skip)]
+    pub is_for_processor: bool,
     /// The number of layers in each stage.
     pub stages: Vec<usize>,
     /// Cache capacities in rows, ascending.
     pub buckets: Vec<usize>,
-    /// One for each pair of a head's features.
+    /// One for each pair of a head's features. There are none if positions are learned.
     pub rotary_frequencies: Vec<f32>,
+    /// For layers with a window, if they have their own.
+    #[serde(default)]
+    pub local_rotary_frequencies: Vec<f32>,
+    pub window: Option<usize>,
+    head_width: Option<usize>,
+    pub embedding_factor: Option<f32>,
+    /// Whether the head gives the logits less their mean, and the mean apart.
+    #[serde(default)]
+    pub centres_logits: bool,
 }
 
-/// Whether a function takes a chunk of the prompt or one token.
+/// Whether a function takes a chunk of the prompt, one token, or one with guesses at the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Prefill,
     Decode,
+    Verify,
 }
 
 impl Phase {
-    pub const BOTH: [Self; 2] = [Self::Prefill, Self::Decode];
-
     fn name(self) -> &'static str {
         match self {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
+            Self::Verify => "verify",
         }
     }
 
@@ -69,18 +87,45 @@ impl Spec {
             key_heads: config.key_heads,
             context: config.context,
             prefill_width: PREFILL_WIDTH.min(largest),
+            verify_width: VERIFY_WIDTH,
+            is_for_processor: false,
             stages,
             buckets: doubling.take_while(|&bucket| bucket < largest).chain([largest]).collect(),
             rotary_frequencies: config.rotary_frequencies.clone(),
+            local_rotary_frequencies: config.local_rotary_frequencies.clone().unwrap_or_default(),
+            window: config.window,
+            head_width: Some(config.head_width),
+            embedding_factor: Some(config.embedding_factor * config.stream_scale),
+            centres_logits: false,
         }
     }
 
+    pub fn for_fp16(config: &Config) -> Self {
+        Self { centres_logits: config.family.has_offset_logits, ..Self::new(config) }
+    }
+
     pub fn head_width(&self) -> usize {
-        2 * self.rotary_frequencies.len()
+        self.head_width.unwrap_or(2 * self.rotary_frequencies.len())
     }
 
     pub fn tokens(&self, phase: Phase) -> usize {
-        if phase == Phase::Prefill { self.prefill_width } else { 1 }
+        match phase {
+            Phase::Prefill => self.prefill_width,
+            Phase::Decode => 1,
+            Phase::Verify => self.verify_width,
+        }
+    }
+
+    pub fn for_processor(self) -> Self {
+        Self { verify_width: PROCESSOR_VERIFY_WIDTH, is_for_processor: true, ..self }
+    }
+
+    /// The widths that exist for a bucket. Guesses are not checked over a cache in segments.
+    pub fn phases(&self, bucket: usize) -> &'static [Phase] {
+        match self.verify_width > 1 && bucket <= SEGMENT {
+            true => &[Phase::Prefill, Phase::Decode, Phase::Verify],
+            false => &[Phase::Prefill, Phase::Decode],
+        }
     }
 
     /// A stage's keys or values: segments, the key heads of all its layers, rows, features.

@@ -4,6 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anekit_formats::npy;
@@ -36,12 +37,16 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-fn fixture(name: &str) -> PathBuf {
+pub fn count_allocations() -> usize {
+    ALLOCATIONS.get()
+}
+
+pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
 /// On one thread, so that all its allocations are this thread's.
-fn load(name: &str, device: &str) -> (Decoder, TempDir) {
+pub fn load(name: &str, device: &str) -> (Decoder, TempDir) {
     let folder = TempDir::new().unwrap();
     for file in
         [name, "tokenizer"].into_iter().flat_map(|name| fs::read_dir(fixture(name)).unwrap().flatten())
@@ -54,7 +59,7 @@ fn load(name: &str, device: &str) -> (Decoder, TempDir) {
 }
 
 /// Feeds up to each row that the reference holds: gaps go as chunks, and neighbours one at a time.
-fn assert_decodes_as_transformers(name: &str, device: &str, tolerance: f32, most_tokens: usize) {
+pub fn assert_decodes_as_transformers(name: &str, device: &str, tolerance: f32, most_tokens: usize) {
     let reference: HashMap<_, _> =
         npy::read_npz(&fixture(name).join("reference.npz")).unwrap().into_iter().collect();
     let tokens: Vec<u32> = reference["tokens"].values().map(|token| token as u32).collect();
@@ -101,5 +106,63 @@ fn decoding_allocates_nothing() {
             decoder.feed(&[token]).unwrap();
         }
         assert_eq!(ALLOCATIONS.get() - loaded, 0, "{device}");
+    }
+}
+
+fn random_tokens(count: usize) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(0);
+    (0..count).map(|_| random.u32(..64)).collect()
+}
+
+#[test]
+fn a_kept_prefix_gives_the_bits_of_a_new_sequence() {
+    let tokens = random_tokens(700);
+    let forked = [&tokens[..200], &tokens[..100]].concat();
+    for device in ["cpu", "sim"] {
+        let ((mut used, _folder), (mut fresh, _other)) = (load("long", device), load("long", device));
+        let starts =
+            [(100, 0), (256, 0), (256, 128), (258, 256), (510, 256), (510, 384), (600, 0), (700, 512)];
+        let prompts = starts.map(|(len, kept)| (&tokens[..len], kept));
+        for (prompt, kept) in prompts.into_iter().chain([(&tokens[..300], 0), (&forked[..], 128)]) {
+            assert_eq!(used.rewind_for(prompt).unwrap(), kept);
+            fresh.reset().unwrap();
+            let found = used.feed_prompt(&prompt[kept..], &|| false).unwrap().unwrap();
+            assert!(found == fresh.feed(prompt).unwrap(), "{device}, {} tokens", prompt.len());
+            for token in 0..4 {
+                assert!(used.feed(&[token]).unwrap() == fresh.feed(&[token]).unwrap());
+            }
+        }
+    }
+}
+
+/// Drafts of every length, each with every number of right guesses.
+pub fn assert_drafts_match_single_steps(name: &str, device: &str, tolerance: f32, prompt_len: usize) {
+    let ((mut decoder, _folder), tokens) = (load(name, device), random_tokens(prompt_len + 60));
+    let (prompt, rest) = tokens.split_at(prompt_len);
+    decoder.feed(prompt).unwrap();
+    let expected: Vec<_> = rest.iter().map(|&token| decoder.feed(&[token]).unwrap().to_vec()).collect();
+    decoder.reset().unwrap();
+    decoder.feed(prompt).unwrap();
+    for (guesses, right) in (0..5).flat_map(|guesses| (0..=guesses).map(move |right| (guesses, right))) {
+        let (at, guesses) = (decoder.position() - prompt_len, guesses.min(decoder.room_for_guesses()));
+        let (mut draft, right) = (rest[at..=at + guesses].to_vec(), right.min(guesses));
+        draft[right + 1..].fill(0);
+        let mut row = 0;
+        let kept = decoder.feed_draft(&draft, &mut |found| {
+            let worst =
+                found.iter().zip(&expected[at + row]).fold(0.0, |worst, (a, b)| (a - b).abs().max(worst));
+            assert!(worst <= tolerance, "{name} on {device}, token {at} + {row}: off by {worst}");
+            row += 1;
+            if row > right { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        assert_eq!(kept.unwrap(), right + 1);
+    }
+}
+
+#[test]
+fn drafts_give_the_logits_of_single_steps_and_on_the_simulator_their_bits() {
+    for (name, prompt_len) in [("deep", 7), ("llama3", 100), ("long", 495)] {
+        assert_drafts_match_single_steps(name, "cpu", 1e-4, prompt_len);
+        assert_drafts_match_single_steps(name, "sim", 0.0, prompt_len);
     }
 }

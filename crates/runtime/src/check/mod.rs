@@ -1,5 +1,6 @@
 //! Says whether a model runs on a chip, where its ops go, how fast it may be, and what fp16 does to it.
 
+mod decoder;
 mod layers;
 mod legality;
 mod numerics;
@@ -13,10 +14,11 @@ use anekit_base::{Error, ErrorKind, Event, Result};
 pub use anekit_compiler::cost::Bound;
 use anekit_compiler::{Chip, Function, lower_for_each};
 use anekit_formats::mil::WeightFiles;
-use anekit_formats::{ReadOptions, is_model, read_model, read_signature};
+use anekit_formats::{ReadOptions, read_model, read_signature};
 use anekit_ir::{Graph, Tensor, rewrite};
 
-pub use self::report::{Finding, Layer, Placement, Program, Report, Severity, Verdict};
+pub use self::decoder::{Bucket, check_decoder};
+pub use self::report::{ContextEstimate, Finding, Layer, Placement, Program, Report, Severity, Verdict};
 use self::trial::Trial;
 use crate::Settings;
 use crate::folder::CompiledFolder;
@@ -35,16 +37,8 @@ pub struct Request<'a> {
 /// One report for each chip.
 pub fn check(path: &Path, request: Request<'_>) -> Result<Vec<Report>> {
     let chips = request.chips;
-    if chips.is_empty() {
-        return Err(Error::invalid("there is no chip to check the model for", "name at least one"));
-    }
     let outcome = if CompiledFolder::exists_at(path) {
         check_folder(path, &request)
-    } else if !is_model(path) {
-        return Err(Error::invalid(
-            format!("{} is no model file, and `check` does not take Hub ids or checkpoints", path.display()),
-            "check the path; for a language model, run `anekit compile MODEL -o OUT`, then `anekit check OUT`",
-        ));
     } else {
         check_source(path, request)
     };
@@ -100,12 +94,13 @@ fn check_source(path: &Path, request: Request<'_>) -> Result<Vec<Report>> {
     chips.iter().enumerate().map(report_on).collect()
 }
 
-/// The compiler expands compressed weights. With nothing to run, untouched pages of zeros serve as well.
+/// The compiler expands most compressed weights. With nothing to run, untouched pages of zeros serve too.
 fn without_compressed_weights(source: &Graph) -> Result<Graph> {
     const LARGE: usize = 1 << 16;
     rewrite(source, |rewriter, node| {
         let ty = source.ty(node.result());
-        if !node.op.is_constexpr() || !ty.dtype.is_float() || node.results.len() > 1 || ty.count() < LARGE {
+        let is_expanded = node.op.is_constexpr() && source.call(node).compressed().is_none();
+        if !is_expanded || !ty.dtype.is_float() || node.results.len() > 1 || ty.count() < LARGE {
             return Ok(None);
         }
         Ok(Some(vec![rewriter.new.add_constant(Tensor::new(ty.clone(), vec![0; ty.byte_len()].into())?)]))
@@ -132,17 +127,7 @@ fn check_folder(path: &Path, request: &Request<'_>) -> Result<Vec<Report>> {
     })?;
     let function = function.try_map(|_, step| host.graph(&step.program).map(|graph| (*graph).clone()))?;
     let steps = steps(&function);
-    let report_on = |&chip: &Chip| {
-        let needs_host = steps.iter().any(|(placement, _)| *placement == Placement::Host);
-        let mut report = Report::new(chip, if needs_host { Verdict::NeedsHost } else { Verdict::Runs });
-        steps.iter().for_each(|(_, program)| layers::list(program, &mut report.layers));
-        layers::place(&mut report, &steps);
-        for (_, program) in steps.iter().filter(|(placement, _)| *placement == Placement::Engine) {
-            legality::as_is(&mut report, program);
-        }
-        report
-    };
-    Ok(request.chips.iter().map(report_on).collect())
+    Ok(request.chips.iter().map(|&chip| decoder::check_steps(chip, &steps)).collect())
 }
 
 fn steps(function: &Function<Graph>) -> Vec<(Placement, &Graph)> {
@@ -153,7 +138,8 @@ fn steps(function: &Function<Graph>) -> Vec<(Placement, &Graph)> {
     function.steps.iter().map(|step| (placement(step.runs_on), &step.program)).collect()
 }
 
-fn unknown(chip: Chip, error: &Error) -> Report {
+/// The report on a model that holds something that anekit does not implement.
+pub fn unknown(chip: Chip, error: &Error) -> Report {
     let mut report = Report::new(chip, Verdict::Unknown);
     report.findings.push(Finding {
         rule: "not-implemented".into(),
@@ -174,6 +160,7 @@ fn finished(mut report: Report) -> Report {
     if report.verdict == Verdict::Blocked {
         (report.estimate_ms, report.estimate_with_copies_ms, report.engine_flop_share) = (None, None, None);
         report.programs.clear();
+        report.contexts.clear();
         report.layers.iter_mut().for_each(|layer| layer.estimate_ms = None);
     }
     report

@@ -27,6 +27,21 @@ pub struct Report {
     pub programs: Vec<Program>,
     /// The model's layers, in an order in which they can run.
     pub layers: Vec<Layer>,
+    /// For a language model, its speed as the context fills. The other figures are then those of one
+    /// new token in the first of these.
+    pub contexts: Vec<ContextEstimate>,
+}
+
+/// A language model's time on the engine. These are estimates, never measurements.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ContextEstimate {
+    /// They hold while the context has at most this many tokens.
+    pub context: usize,
+    /// The time of one new token.
+    pub decode_ms: f64,
+    /// The time for each token of a long prompt.
+    pub prefill_ms: f64,
 }
 
 /// Whether a model runs on a chip.
@@ -147,6 +162,7 @@ impl Report {
             output_error: None,
             programs: Vec::new(),
             layers: Vec::new(),
+            contexts: Vec::new(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use anekit_base::Result;
 use anekit_compiler::softmax_weights;
 use anekit_ir::{Builder, DType, Tensor, Type, Value};
-use anekit_models::{Config, Net, Positions, rotary};
+use anekit_models::{Config, Net, Positions, Reach, rotary};
 
 use super::Setup;
 use super::weights::{Inputs, Supply};
@@ -27,22 +27,26 @@ fn floats(rows: usize, width: usize) -> Type {
 /// Sequences that all start at position 0, so that the tables and the mask are constants.
 pub struct Whole {
     sequences: usize,
-    rotary: [Tensor; 2],
-    causal: Tensor,
+    length: usize,
+    /// These two are by [`Reach`].
+    rotary: [[Tensor; 2]; 2],
+    causal: [Tensor; 2],
 }
 
 impl Whole {
     pub fn new(config: &Config, &Setup { sequences, length, .. }: &Setup) -> Self {
-        let rotary = [f32::cos, f32::sin].map(|function: fn(f32) -> f32| {
-            let mut table = vec![0.0; length * config.head_width];
-            for (position, row) in table.chunks_mut(config.head_width).enumerate() {
-                rotary::fill_row(&config.rotary_frequencies, position, function, row);
+        let table = |frequencies: &[f32], function: fn(f32) -> f32| {
+            let (width, mut table) = (2 * frequencies.len(), vec![0.0; length * 2 * frequencies.len()]);
+            for position in 0..length {
+                rotary::fill_row(frequencies, position, function, &mut table[position * width..][..width]);
             }
-            Tensor::from_f32(&[1, 1, length, config.head_width], &table)
-        });
-        let causal =
-            (0..length * length).map(|at| if at % length <= at / length { 0.0 } else { f64::NEG_INFINITY });
-        Self { sequences, rotary, causal: Tensor::from_values(floats(length, length), causal) }
+            Tensor::from_f32(&[1, 1, length, width], &table)
+        };
+        let global = &config.rotary_frequencies;
+        let rotary = [global, config.local_rotary_frequencies.as_ref().unwrap_or(global)]
+            .map(|frequencies| [table(frequencies, f32::cos), table(frequencies, f32::sin)]);
+        let causal = [Reach::Whole, Reach::Window].map(|reach| reach.causal_mask(length, config.window));
+        Self { sequences, length, rotary, causal }
     }
 }
 
@@ -51,13 +55,20 @@ impl Positions for &Whole {
         self.sequences
     }
 
-    fn rotate(&mut self, b: &mut Builder, x: Value) -> Result<Value> {
-        let [cos, sin] = self.rotary.clone().map(|table| b.add_constant(table));
+    fn rotate(&mut self, b: &mut Builder, x: Value, reach: Reach) -> Result<Value> {
+        let [cos, sin] = self.rotary[reach as usize].clone().map(|table| b.add_constant(table));
         rotary::rotate(b, x, cos, sin)
     }
 
-    fn attend(&mut self, b: &mut Builder, name: &str, heads: [Value; 3], scale: f32) -> Result<Value> {
-        let ([queries, keys, values], mask) = (heads, b.add_constant(self.causal.clone()));
+    fn attend(
+        &mut self,
+        b: &mut Builder,
+        name: &str,
+        heads: [Value; 3],
+        scale: f32,
+        reach: Reach,
+    ) -> Result<Value> {
+        let ([queries, keys, values], mask) = (heads, b.add_constant(self.causal[reach as usize].clone()));
         b.label(name).attention(queries, &[keys], &[values], &[mask], scale)
     }
 }
@@ -66,7 +77,7 @@ type Named = (String, Block, Vec<Use>);
 
 pub fn layer(config: &Config, supply: &mut Supply<'_>, mut at: &Whole, index: usize) -> Result<Named> {
     let (mut b, mut inputs) = (Builder::new(), Inputs::new(supply));
-    let ty = floats(at.sequences * at.causal.ty().width(), config.width);
+    let ty = floats(at.sequences * at.length, config.width);
     let (x, seed) = (b.input(port::INPUT, ty.clone())?, b.input(port::SEED, ty)?);
     let y = config.layer(&mut Net { b: &mut b, weights: &mut inputs }, &mut at, index, x)?;
     b.output(port::OUTPUT, y)?;

@@ -1,6 +1,7 @@
 //! Trains a language model. The host looks embeddings up; the rest of a step is on the device.
 
 mod blocks;
+mod embedding;
 #[cfg(test)]
 mod tests;
 mod weights;
@@ -9,10 +10,11 @@ use std::path::Path;
 
 use anekit_base::{Event, Result};
 use anekit_ir::Tensor;
-use anekit_models::{Config, Pretrained, Start};
+use anekit_models::{Config, Pretrained};
 use anekit_runtime::{Port, Settings};
 
 use self::blocks::{SUMMARY, TILE, Whole, targets_port};
+use self::embedding::Embedding;
 use self::weights::Supply;
 use crate::data::Batch;
 use crate::engine::{AdamW, Network, Outcome, Parameters, diverged, port};
@@ -36,10 +38,9 @@ pub struct Setup {
 
 pub struct LanguageTrainer {
     network: Network,
-    embedding: usize,
+    embedding: Embedding,
     /// The targets that the head's buffers hold.
     marked: Vec<Option<u32>>,
-    row: Vec<f32>,
     scales: Vec<f32>,
 }
 
@@ -49,6 +50,9 @@ impl LanguageTrainer {
         let (devices, pretrained) =
             (settings.open_devices(None)?, weights.map(Pretrained::open).transpose()?);
         settings.reporter.send(Event::Working(&format!("preparing to train on {}", devices.engine.name())));
+        // Nothing calibrates the residual stream here, as the compiler does for inference.
+        let stream_scale = pretrained.as_ref().map_or(Ok(1.0), Pretrained::safe_stream_scale)?;
+        let config = &Config { stream_scale, ..config.clone() };
         let mut supply = Supply {
             parameters: Parameters::new(devices.host.clone()),
             pretrained: pretrained.as_ref(),
@@ -56,15 +60,13 @@ impl LanguageTrainer {
             spread: config.initial_spread,
             random: fastrand::Rng::with_seed(setup.seed),
         };
-        let embedding =
-            supply.parameter(config.embedding_name(), &[config.vocabulary, config.width], Start::Random)?;
+        let embedding = Embedding::new(config, &mut supply, setup.length)?;
         let (whole, tokens) = (Whole::new(config, setup), setup.sequences * setup.length);
         let layers = (0..config.layers).map(|index| blocks::layer(config, &mut supply, &whole, index));
         let mut blocks: Vec<_> = layers.collect::<Result<_>>()?;
         blocks.push(blocks::head(config, &mut supply, tokens)?);
         let network = Network::new(blocks, supply.parameters, setup.optimizer, devices, settings)?;
-        let (marked, row) = (vec![None; tokens], vec![0.0; config.width]);
-        Ok(Self { network, embedding, marked, row, scales: Vec::new() })
+        Ok(Self { network, embedding, marked: vec![None; tokens], scales: Vec::new() })
     }
 
     pub fn device(&self) -> String {
@@ -76,7 +78,12 @@ impl LanguageTrainer {
     }
 
     pub fn engine_flop_share(&self) -> f64 {
-        self.network.engine_flop_share
+        self.network.work.engine_share()
+    }
+
+    /// The estimated time on the chip of one batch's engine programs, if there is a chip.
+    pub fn estimate_ms(&self) -> Option<f64> {
+        self.network.session().device().chip().map(|_| self.network.work.estimate_ms)
     }
 
     pub fn trained_count(&self) -> usize {
@@ -132,10 +139,7 @@ impl LanguageTrainer {
 
     fn load(&mut self, batch: &Batch) -> Result<()> {
         let input = present(self.network.bottom_port(port::INPUT)).clone();
-        for (position, &token) in batch.inputs.iter().enumerate() {
-            self.network.parameters.read_row(self.embedding, token as usize, &mut self.row);
-            input.write_row(position, 0, &self.row)?;
-        }
+        self.embedding.look_up(&mut self.network.parameters, &batch.inputs, &input)?;
         for (position, (marked, &target)) in self.marked.iter_mut().zip(&batch.targets).enumerate() {
             for (token, value) in [(std::mem::replace(marked, target), 0.0), (target, 1.0)] {
                 let Some(token) = token.map(|token| token as usize) else { continue };
@@ -146,15 +150,9 @@ impl LanguageTrainer {
         Ok(())
     }
 
-    /// Adds each position's gradient to its token's row of the embedding.
     fn scatter(&mut self, batch: &Batch, scale: f32) {
         let arriving = present(self.network.bottom_port(&port::gradient(port::INPUT))).clone();
-        let Some(gradient) = self.network.parameters.gradient(self.embedding) else { return };
-        for (position, &token) in batch.inputs.iter().enumerate() {
-            arriving.read_row(position, &mut self.row);
-            let sums = &mut gradient[token as usize * self.row.len()..];
-            sums.iter_mut().zip(&self.row).for_each(|(sum, term)| *sum += term / scale);
-        }
+        self.embedding.scatter(&mut self.network.parameters, &batch.inputs, &arriving, scale);
     }
 
     fn summed_loss(&self, batch: &Batch) -> Result<f64> {

@@ -95,6 +95,28 @@ fn gradients_match_pytorch() {
 }
 
 #[test]
+fn each_family_has_the_gradients_and_losses_of_pytorch() {
+    for name in ["qwen2", "qwen3", "mistral", "gemma3", "gemma3-huge", "gpt2"] {
+        for (device, tolerance) in [("cpu", 1e-4), ("sim:m1", 0.01), ("sim:m4", 0.01)] {
+            let (model, reference) = fixture(name);
+            let (batches, losses) =
+                (batches(&reference, [30, 2, 16]), reference.tensor("losses", &[30]).unwrap());
+            let (mut trainer, _cache) = trainer(&model, device, setup([2, 16], None));
+            let loss = trainer.step(&batches[..1], RATE, &Alone).unwrap().loss;
+            let [cosine, error] = agreement(&mut trainer, &reference);
+            let figures =
+                format!("{name} on {device}: {cosine:?} {error:?}, loss {loss} against {}", losses.get(0));
+            println!("{figures}");
+            let worst = (1.0 - cosine.0).max(error.0).max((loss / losses.get(0) - 1.0).abs());
+            assert!(
+                worst < tolerance && (device == "cpu" || trainer.engine_flop_share() == 1.0),
+                "{figures}"
+            );
+        }
+    }
+}
+
+#[test]
 fn thirty_steps_follow_pytorch_and_compile_nothing() {
     for (name, device, tolerance) in
         [("tied", "cpu", 1e-4), ("tied", "sim", 0.005), ("biases-fp16", "sim", 0.005)]

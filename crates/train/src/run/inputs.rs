@@ -61,6 +61,12 @@ impl Inputs {
         let origin = open_origin(model, &files, from_scratch, reporter)?.for_data(data_path);
         let config =
             Config::from_json(origin.config_json()).map_err(|error| error.within(model.display()))?;
+        if config.is_part {
+            return Err(Error::unsupported(
+                format!("{} also holds a model for images, which training would lose", model.display()),
+                "save its text model alone with transformers, and train that",
+            ));
+        }
         let model = Source { name: origin.name().into(), hash: model_hash(&origin)? };
         // Before the data, which another model may not even be able to read.
         saved.map(|saved| same("model", Some(&model), Some(&saved.model))).transpose()?;

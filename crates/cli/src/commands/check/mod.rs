@@ -19,7 +19,7 @@ use crate::terminal::Terminal;
 
 #[derive(Args)]
 pub struct Check {
-    /// A .mlpackage, .mlmodelc, .mil or .onnx, or the output of `compile`
+    /// A .mlpackage, .mlmodelc, .mil or .onnx, a language model, or the output of `compile`
     model: PathBuf,
     /// The chips, side by side [default: this Mac's, or else m4]
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = parse::<Chip>)]

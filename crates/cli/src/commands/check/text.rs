@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anekit::check::{Finding, Placement, Report, Verdict};
+use anekit::check::{ContextEstimate, Finding, Placement, Report, Verdict};
 use serde_json::{Value, json};
 
 use crate::terminal::harmless;
@@ -94,7 +94,7 @@ pub fn table(reports: &[Report]) -> Vec<(&'static str, Vec<String>)> {
         ms.map(|ms| format!("~{ms:.2} ms{mark}"))
     }
     type Cell = fn(&Report) -> Option<String>;
-    let rows: [(&str, Cell); 10] = [
+    let rows: [(&str, Cell); 12] = [
         ("chip", |report| Some(report.chip.to_string())),
         ("verdict", |report| Some(word(json!(report.verdict)))),
         ("layers on the engine", |report| {
@@ -108,7 +108,15 @@ pub fn table(reports: &[Report]) -> Vec<(&'static str, Vec<String>)> {
             report.engine_flop_share.map(|share| format!("{:.1}%", (share * 1e3).floor() / 10.0))
         }),
         ("estimated time on the engine", |report| estimate(report, report.estimate_ms)),
-        ("estimated with copies", |report| estimate(report, report.estimate_with_copies_ms)),
+        ("estimated with copies", |report| {
+            estimate(report, report.estimate_with_copies_ms).filter(|_| report.contexts.is_empty())
+        }),
+        ("estimated new tokens/s", |report| {
+            Some(format!("~{:.0}", 1e3 / report.contexts.first()?.decode_ms))
+        }),
+        ("estimated prompt tokens/s", |report| {
+            Some(format!("~{:.0}", 1e3 / report.contexts.first()?.prefill_ms))
+        }),
         ("output error, simulated", |report| report.output_error.map(percent)),
     ];
     let filled = rows.into_iter().filter(|(_, cell)| reports.iter().any(|report| cell(report).is_some()));
@@ -132,6 +140,11 @@ pub fn details(report: &Report, most: usize) -> Vec<String> {
     }
     if report.programs.len() > most {
         lines.push(format!("and {} more programs", report.programs.len() - most));
+    }
+    for ContextEstimate { context, decode_ms, prefill_ms, .. } in &report.contexts {
+        lines.push(format!(
+            "up to {context} tokens: estimated {decode_ms:.2} ms a new token, {prefill_ms:.3} ms a prompt token"
+        ));
     }
     for (placement, heading) in
         [(Placement::Engine, "engine"), (Placement::Host, "host, not in the estimate")]
@@ -160,7 +173,9 @@ pub fn render(model: &str, reports: &[Report]) -> String {
             text += &format!("\n{}\n  {}\n", report.chip, lines.join("\n  "));
         }
     }
-    if reports.iter().any(|report| report.ok() && report.output_error.is_none()) {
+    if reports.iter().any(|report| !report.contexts.is_empty()) {
+        text += "\nThe numbers were not checked: compare `anekit score` on --device sim and cpu.\n";
+    } else if reports.iter().any(|report| report.ok() && report.output_error.is_none()) {
         text += "\nThe numbers were not checked: give --input to find overflow and drift.\n";
     }
     text
