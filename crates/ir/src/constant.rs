@@ -17,7 +17,7 @@ const CHUNK: usize = 4096;
 pub struct Constant {
     ty: Type,
     stored: Tensor,
-    codec: Option<Codec>,
+    codec: Option<Box<Codec>>,
     factor: f32,
 }
 
@@ -30,11 +30,12 @@ impl From<Tensor> for Constant {
 impl Constant {
     /// Has the shape of `codes`, and the element type of the codec's numbers.
     pub fn compressed(codes: Tensor, codec: Codec) -> Self {
-        Self { ty: codes.ty().with_dtype(codec.numbers().dtype()), codec: Some(codec), ..codes.into() }
+        let ty = codes.ty().with_dtype(codec.numbers().dtype());
+        Self { ty, codec: Some(Box::new(codec)), ..codes.into() }
     }
 
     pub fn codec(&self) -> Option<&Codec> {
-        self.codec.as_ref()
+        self.codec.as_deref()
     }
 
     /// Where the stored elements and the codec's numbers lie. While two constants live, those with the
@@ -70,7 +71,7 @@ impl Constant {
     }
 
     pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
-        if matches!(self.codec, Some(Codec::Scales(_))) && shape.first() != self.ty.shape.first() {
+        if matches!(self.codec(), Some(Codec::Scales(_))) && shape.first() != self.ty.shape.first() {
             return Ok(self.to_tensor().reshaped(shape)?.into());
         }
         Ok(self.with_stored(self.stored.reshaped(shape)?))
@@ -79,7 +80,7 @@ impl Constant {
     /// See [`Tensor::narrowed`].
     pub fn narrowed(&self, axis: usize, begin: usize, size: usize) -> Self {
         let mut part = self.with_stored(self.stored.narrowed(axis, begin, size));
-        if let (Some(Codec::Scales(scales)), 0) = (&mut part.codec, axis) {
+        if let (Some(Codec::Scales(scales)), 0) = (part.codec.as_deref_mut(), axis) {
             *scales = scales.narrowed(0, begin, size);
         }
         part
