@@ -6,7 +6,7 @@ use anekit_runtime::Compilation;
 use anekit_runtime::folder::CompiledFolder;
 
 use crate::tensor::unwrapped;
-use crate::{Chip, Error, Options, Result, Tensor};
+use crate::{Chip, Error, ModelKind, Options, Result, Tensor, model_kind};
 
 /// Typical input, from which the compiler learns how large each value gets.
 #[derive(Clone, Debug)]
@@ -14,7 +14,7 @@ use crate::{Chip, Error, Options, Result, Tensor};
 pub enum Sample {
     /// For a Core ML, MIL or ONNX model: all its inputs for one run.
     Tensors(Vec<(String, Tensor)>),
-    /// For a language model: text, beside the built-in samples.
+    /// For a language model: text, beside the built-in samples. For an encoder, each line is a text.
     Text(String),
 }
 
@@ -34,8 +34,8 @@ pub fn default_chip() -> Chip {
     anekit_runtime::device::ane::NeuralEngine::chip_of_this_machine().unwrap_or_default()
 }
 
-/// Compiles a Core ML, MIL or ONNX model or a language model for `chip` into the folder `out`, which
-/// then holds all that running it needs. `out` may be new, empty or an earlier compiled folder.
+/// Compiles a Core ML, MIL or ONNX model, a language model or an encoder for `chip` into the folder `out`,
+/// which then holds all that running it needs. `out` may be new, empty or an earlier compiled folder.
 ///
 /// If `out` ends in `.mlpackage` it becomes a Core ML package with the source's ports. Such a package
 /// does not report overflow, and cannot hold a language model.
@@ -86,6 +86,10 @@ pub fn compile(
             return Ok(Compiled { programs: vec![out.to_owned()], host_steps: 0 });
         }
         true => compilation.write_folder(out)?,
+        false if matches!(model_kind(model, options), Ok(ModelKind::Embedder | ModelKind::Reranker)) => {
+            crate::encoder::refuse_decoder_options(options)?;
+            anekit_models::compile_encoder(model, &texts, chip, out, settings)?
+        }
         false => anekit_models::compile_language_model(
             model,
             options.adapter.as_deref(),

@@ -10,14 +10,15 @@
 //! # Ok::<(), anekit::Error>(())
 //! ```
 //!
-//! [`LanguageModel`] generates and scores text, [`Model`] runs a Core ML, MIL or ONNX model, and
-//! [`compile`] writes either kind to a folder that both can load.
+//! [`LanguageModel`] generates and scores text, [`Encoder`] embeds and reranks it, [`Model`] runs a
+//! Core ML, MIL or ONNX model, and [`compile`] writes any of them to a folder that it can load.
 //! The library prints nothing; see [`Options::on_event`].
 
 #![warn(missing_docs)]
 
 pub mod check;
 mod compile;
+mod encoder;
 pub mod graph;
 mod language_model;
 mod metal;
@@ -31,12 +32,14 @@ mod training_run;
 pub use anekit_base::{Error, ErrorKind, Event, Result};
 pub use anekit_compiler::Chip;
 pub use anekit_ir::DType;
+pub use anekit_models::{Embeddings, ModelKind, Ranking};
 pub use anekit_models::{Finish, GenerateOptions, Generation, Prompt, Score};
 pub use anekit_runtime::DeviceChoice as Device;
 pub use anekit_runtime::Quantization;
 pub use anekit_runtime::cache::{Cache, CacheEntry};
 pub use check::check;
 pub use compile::{Compiled, Sample, compile, default_chip};
+pub use encoder::{Encoder, model_kind};
 pub use language_model::LanguageModel;
 pub use metal::SharedEvent;
 pub use model::{Model, Outputs, Port};

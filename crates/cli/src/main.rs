@@ -3,7 +3,9 @@
 mod commands;
 mod inputs;
 mod progress;
+mod signals;
 mod terminal;
+mod texts;
 
 use std::process::ExitCode;
 
@@ -28,8 +30,16 @@ struct Cli {
 enum Command {
     /// Answer or continue a prompt with a language model
     Generate(commands::Generate),
+    /// Talk with a language model
+    Chat(commands::Chat),
     /// Measure a language model's perplexity on a text
     Score(commands::Score),
+    /// Turn texts into vectors with an embedding model
+    Embed(commands::Embed),
+    /// Score how well texts answer a query
+    Rerank(commands::Rerank),
+    /// Serve language models, embedders and rerankers through OpenAI's API
+    Serve(commands::Serve),
     /// Run a MIL program on tensors from NumPy files
     Run(commands::Run),
     /// Say whether a model runs on a chip, why not, what fp16 does to it, and how fast it may be
@@ -60,7 +70,11 @@ fn main() -> ExitCode {
     let terminal = Terminal::new(cli.json);
     let outcome = match cli.command {
         Command::Generate(command) => command.execute(&terminal),
+        Command::Chat(command) => command.execute(&terminal),
         Command::Score(command) => command.execute(&terminal),
+        Command::Embed(command) => command.execute(&terminal),
+        Command::Rerank(command) => command.execute(&terminal),
+        Command::Serve(command) => command.execute(&terminal),
         Command::Run(command) => command.execute(&terminal),
         Command::Check(command) => {
             return command.execute(&terminal).unwrap_or_else(|error| fail(&terminal, &error));

@@ -2,21 +2,19 @@
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anekit::{Finish, GenerateOptions, LanguageModel, Options, Prompt, Result};
+use anekit::{Finish, GenerateOptions, Generation, LanguageModel, Options, Prompt, Result};
 use anekit_base::files;
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
-use super::{Compute, set};
+use super::{Compute, Quantize, set};
 use crate::terminal::Terminal;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("text").required(true), allow_negative_numbers = true)]
 pub struct Generate {
-    /// A Hub id, a checkpoint folder, or the output of `compile`
-    model: PathBuf,
     /// The prompt
     #[arg(long, group = "text", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -26,9 +24,18 @@ pub struct Generate {
     /// Continue the prompt as it is, with no chat template
     #[arg(long)]
     raw: bool,
+    #[command(flatten)]
+    answering: Answering,
+}
+
+/// The model and the flags that `generate` and `chat` share.
+#[derive(Args)]
+pub struct Answering {
+    /// A Hub id, a checkpoint folder, or the output of `compile`
+    pub model: PathBuf,
     /// The most new tokens
     #[arg(long, value_name = "N", default_value_t = 256)]
-    max_tokens: usize,
+    pub max_tokens: usize,
     /// 0 is greedy [default: the model's]
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
@@ -47,6 +54,9 @@ pub struct Generate {
     /// Go on past the model's end tokens
     #[arg(long)]
     ignore_eos: bool,
+    /// Guess up to this many tokens from earlier text and check them at once; 0 is off [default: by device]
+    #[arg(long, value_name = "N")]
+    speculate: Option<usize>,
     /// The most tokens, prompt included [default: the model's limit]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
@@ -54,66 +64,90 @@ pub struct Generate {
     #[arg(long, value_name = "DIR")]
     adapter: Option<PathBuf>,
     #[command(flatten)]
+    quantize: Quantize,
+    #[command(flatten)]
     compute: Compute,
 }
 
 impl Generate {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
-        let options = self.generate_options();
-        options.validate()?;
+        let options = self.answering.options()?;
         let text = match &self.prompt_file {
             Some(path) => files::read_text(path)?,
-            None => self.prompt.clone().unwrap_or_default(),
+            None => self.prompt.unwrap_or_default(),
         };
-        let adapted = set(self.compute.options(terminal), self.adapter.as_ref(), Options::adapter);
-        let start = Instant::now();
-        let mut model = LanguageModel::load(&self.model, &set(adapted, self.context, Options::context))?;
-        let loading = start.elapsed();
-
+        let (mut model, loading) = self.answering.load(terminal)?;
         let prompt = if self.raw { Prompt::raw(text) } else { Prompt::user(text) };
-        let (mut printed, mut is_line_open) = (Ok(true), false);
-        let answer = model.stream(prompt, &options, |piece| {
-            if !terminal.is_json() {
-                (printed, is_line_open) = (terminal.print(piece), !piece.ends_with('\n'));
-            }
-            if matches!(printed, Ok(true)) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        });
-        if printed? && is_line_open {
-            terminal.print("\n")?;
-        }
-        let (answer, device) = (answer?, model.device());
-
-        if answer.finish == Finish::Context {
-            terminal
-                .note(&format!("note: stopped because the context of {} tokens is full", model.context()));
-        }
+        let answer = stream(&mut model, prompt, &options, terminal)?;
         if !terminal.is_json() {
-            let (prompt, new) = (answer.prompt_tokens.len(), answer.tokens.len());
+            let (device, prompt, new) = (model.device(), answer.prompt_tokens.len(), answer.tokens.len());
             let (prefill, decode) = (answer.prefill_tokens_per_s, answer.decode_tokens_per_s);
             terminal.note(&format!(
                 "{device}: {prompt} prompt tokens at {prefill:.0}/s, {new} new at {decode:.0}/s"
             ));
         }
-        let report = json!({
-            "text": answer.text,
-            "prompt_tokens": answer.prompt_tokens,
-            "tokens": answer.tokens,
-            "finish": answer.finish.name(),
-            "device": device,
-            "load_s": (loading + answer.loading).as_secs_f64(),
-            "prefill_tokens_per_s": answer.prefill_tokens_per_s,
-            "decode_tokens_per_s": answer.decode_tokens_per_s,
-            "dispatches_per_token": answer.dispatches_per_token,
-            "host_bytes_per_token": answer.host_bytes_per_token,
-        });
-        terminal.result(&report, "")
+        terminal.result(&report(&answer, &model, loading), "")
     }
+}
 
-    fn generate_options(&self) -> GenerateOptions {
+impl Answering {
+    pub fn options(&self) -> Result<GenerateOptions> {
         let options = GenerateOptions::new().max_tokens(self.max_tokens).ignore_eos(self.ignore_eos);
         let options = set(options.stop(&self.stop), self.temperature, GenerateOptions::temperature);
         let options = set(options, self.top_p, GenerateOptions::top_p);
         let options = set(options, self.top_k, GenerateOptions::top_k);
-        set(options, self.seed, GenerateOptions::seed)
+        let options = set(options, self.seed, GenerateOptions::seed);
+        let options = set(options, self.speculate, GenerateOptions::speculate);
+        options.validate().map(|()| options)
     }
+
+    /// The model, and the time that loading it took.
+    pub fn load(&self, terminal: &Terminal) -> Result<(LanguageModel, Duration)> {
+        let adapted =
+            set(self.quantize.apply(self.compute.options(terminal)), self.adapter.as_ref(), Options::adapter);
+        let start = Instant::now();
+        let model = LanguageModel::load(&self.model, &set(adapted, self.context, Options::context))?;
+        Ok((model, start.elapsed()))
+    }
+}
+
+/// Generates, and prints the answer as it comes unless JSON was asked for.
+pub fn stream(
+    model: &mut LanguageModel,
+    prompt: Prompt,
+    options: &GenerateOptions,
+    terminal: &Terminal,
+) -> Result<Generation> {
+    let (mut printed, mut is_line_open) = (Ok(true), false);
+    let answer = model.stream(prompt, options, |piece| {
+        if !terminal.is_json() {
+            (printed, is_line_open) = (terminal.print(piece), !piece.ends_with('\n'));
+        }
+        if matches!(printed, Ok(true)) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    });
+    if printed? && is_line_open {
+        terminal.print("\n")?;
+    }
+    if answer.as_ref().is_ok_and(|answer| answer.finish == Finish::Context) {
+        terminal.note(&format!("note: stopped because the context of {} tokens is full", model.context()));
+    }
+    answer
+}
+
+pub fn report(answer: &Generation, model: &LanguageModel, loading: Duration) -> serde_json::Value {
+    json!({
+        "text": answer.text,
+        "prompt_tokens": answer.prompt_tokens,
+        "tokens": answer.tokens,
+        "finish": answer.finish.name(),
+        "device": model.device(),
+        "load_s": (loading + answer.loading).as_secs_f64(),
+        "prefill_tokens_per_s": answer.prefill_tokens_per_s,
+        "decode_tokens_per_s": answer.decode_tokens_per_s,
+        "dispatches_per_token": answer.dispatches_per_token,
+        "host_bytes_per_token": answer.host_bytes_per_token,
+        "cached_tokens": answer.cached_tokens,
+        "drafted_tokens": answer.drafted_tokens,
+        "accepted_tokens": answer.accepted_tokens,
+    })
 }

@@ -1,13 +1,17 @@
 //! One file for each command, and the flags that they share.
 
 mod cache;
+mod chat;
 mod check;
 mod compile;
 mod doctor;
+mod embed;
 mod generate;
+mod rerank;
 mod run;
 mod score;
 mod self_test;
+mod serve;
 mod train;
 
 use std::str::FromStr;
@@ -16,13 +20,17 @@ use anekit::{Device, Error, Options, Quantization};
 use clap::Args;
 
 pub use self::cache::Cache;
+pub use self::chat::Chat;
 pub use self::check::Check;
 pub use self::compile::Compile;
 pub use self::doctor::Doctor;
+pub use self::embed::Embed;
 pub use self::generate::Generate;
+pub use self::rerank::Rerank;
 pub use self::run::Run;
 pub use self::score::Score;
 pub use self::self_test::SelfTest;
+pub use self::serve::Serve;
 pub use self::train::Train;
 use crate::terminal::Terminal;
 

@@ -3,18 +3,24 @@
 mod adapters;
 mod bad_input;
 mod cache;
+mod chat;
 mod check;
 mod checkpoints;
 mod commands;
 mod coreml;
 mod doctor;
 mod downloads;
+mod encoders;
+mod families;
 mod generation;
 mod overflow;
+mod quantize;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod real_model;
 mod sandbox;
+mod serve;
+mod shortcuts;
 #[cfg(feature = "stand-in")]
 mod stand_in;
 mod training;

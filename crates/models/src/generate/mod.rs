@@ -1,5 +1,6 @@
 //! The generation loop.
 
+mod lookup;
 mod options;
 mod outcome;
 mod prompt;
@@ -9,11 +10,13 @@ use std::ops::ControlFlow;
 use anekit_base::{Error, Result};
 use anekit_text::{Sampler, StopFilter, TextStream};
 
+use self::lookup::Lookup;
 pub use self::options::GenerateOptions;
 use self::outcome::Meter;
 pub use self::outcome::{Finish, Generation};
 pub use self::prompt::Prompt;
 use crate::LanguageModel;
+use crate::decoder::Decoder;
 
 /// A sequence as it grows: chooses each token, passes its text on, and knows when to end.
 struct Answer<'a> {
@@ -60,6 +63,24 @@ impl Answer<'_> {
         } else {
             self.limit()
         })
+    }
+
+    /// Runs one pass. Every token is drawn from its own logits, whatever was guessed; a right guess only
+    /// means that the next logits are there already. So a seed gives the same tokens either way.
+    fn step(&mut self, decoder: &mut Decoder, lookup: &mut Lookup, most: usize) -> Result<Option<Finish>> {
+        let room = self.tokens_left().min(self.context - self.history.len()) - 1;
+        let draft = lookup.draft(&self.history, most.min(room).min(decoder.room_for_guesses()));
+        if draft.len() == 1 {
+            return self.extend(decoder.feed(draft)?);
+        }
+        let (mut outcome, mut guesses) = (Ok(None), draft[1..].iter());
+        let kept = decoder.feed_draft(draft, &mut |logits| {
+            outcome = self.extend(logits);
+            let goes_on = matches!(outcome, Ok(None)) && self.history.last() == guesses.next();
+            if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        lookup.record(kept - 1);
+        outcome
     }
 
     /// Passes on the text that was held back.
@@ -121,14 +142,17 @@ impl LanguageModel {
             [prefill_tokens_per_s, ..] = meter.per_token(decoder, decoder.position() - cached_tokens);
         }
 
-        let (meter, mut steps) = (Meter::start(decoder), 0);
+        let most_guesses =
+            options.speculate.unwrap_or(decoder.usual_guesses()).min(decoder.spec().verify_width);
+        let (meter, start, mut lookup) =
+            (Meter::start(decoder), decoder.position(), Lookup::new(most_guesses));
         let finish = loop {
-            if let Some(finish) = finish {
-                break finish;
+            match finish {
+                Some(finish) => break finish,
+                None => finish = answer.step(decoder, &mut lookup, most_guesses)?,
             }
-            finish = answer.extend(decoder.feed(&answer.history[answer.history.len() - 1..])?)?;
-            steps += 1;
         };
+        let steps = decoder.position() - start;
         let [decode_tokens_per_s, dispatches_per_token, host_bytes_per_token] =
             meter.per_token(decoder, steps);
         if finish != Finish::Cancelled {
@@ -139,6 +163,8 @@ impl LanguageModel {
             tokens: answer.history.split_off(prompt_len),
             prompt_tokens: answer.history,
             cached_tokens,
+            drafted_tokens: lookup.drafted,
+            accepted_tokens: lookup.accepted,
             finish,
             loading: decoder.costs().loading - loaded_before,
             prefill_tokens_per_s,

@@ -17,6 +17,7 @@ pub struct GenerateOptions {
     pub(super) seed: Option<u64>,
     pub(super) ignore_eos: bool,
     pub(super) stops: Vec<String>,
+    pub(super) speculate: Option<usize>,
     cancel: Option<Condition>,
 }
 
@@ -59,6 +60,13 @@ impl GenerateOptions {
     /// Ends the answer before the first of these strings. No part of it is streamed.
     pub fn stop(self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { stops: strings.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Guesses up to this many tokens from earlier text, and checks them in one pass; 0 turns it off.
+    /// A pass has room for 4 guesses, or 3 on `cpu`. The default depends on the device. It changes the
+    /// speed and not the choice of tokens, apart from fp32's rounding on `cpu`.
+    pub fn speculate(self, count: usize) -> Self {
+        Self { speculate: Some(count), ..self }
     }
 
     /// Ends with [`Finish::Cancelled`](super::Finish::Cancelled) once `condition` holds. It is asked before

@@ -43,6 +43,10 @@ pub struct Generation {
     pub cached_tokens: usize,
     /// The ids that it added, including those that spell a stop string.
     pub tokens: Vec<u32>,
+    /// How many tokens were guessed: see [`GenerateOptions::speculate`](super::GenerateOptions::speculate).
+    pub drafted_tokens: usize,
+    /// How many guesses were right, each of which saved a pass.
+    pub accepted_tokens: usize,
     /// Why it ended.
     pub finish: Finish,
     /// Time spent loading the programs that this call was the first to need.

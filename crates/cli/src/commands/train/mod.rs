@@ -1,7 +1,6 @@
 //! `anekit train`
 
 mod curve;
-mod signals;
 mod view;
 
 use std::ops::ControlFlow;
@@ -13,9 +12,9 @@ use anekit::{Error, Result};
 use clap::Args;
 use signal_hook::consts::{SIGPIPE, SIGTERM};
 
-use self::signals::Signals;
 use self::view::View;
 use super::{Compute, parse, set};
+use crate::signals::Signals;
 use crate::terminal::Terminal;
 
 #[derive(Args)]

@@ -1,4 +1,4 @@
-//! Signals as requests to stop after the step.
+//! Signals as requests to stop: training after its step, or a reply.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -20,9 +20,7 @@ impl Signals {
     /// Until [`Signals::defer`] there is nothing to save, so the signals end the process.
     pub fn install() -> Result<Self> {
         let signals = Self { at_once: STOPPING.map(|_| Arc::new(true.into())), received: Arc::default() };
-        signals.register().map_err(|error| {
-            Error::new(ErrorKind::System, format!("cannot listen for Ctrl-C: {error}"), "try again")
-        })?;
+        signals.register().map_err(cannot_listen)?;
         Ok(signals)
     }
 
@@ -46,4 +44,42 @@ impl Signals {
     pub fn received(&self) -> Option<u8> {
         Some(self.received.load(Ordering::SeqCst) as u8).filter(|&signal| signal != 0)
     }
+}
+
+/// Ctrl-C, which stops a piece of work however often it comes, and at other times ends the process.
+pub struct Interrupt {
+    at_once: Arc<AtomicBool>,
+    has_come: Arc<AtomicBool>,
+}
+
+impl Interrupt {
+    pub fn install() -> Result<Self> {
+        let (at_once, has_come) = (Arc::new(AtomicBool::new(true)), Arc::<AtomicBool>::default());
+        flag::register_conditional_default(SIGINT, at_once.clone()).map_err(cannot_listen)?;
+        flag::register(SIGINT, has_come.clone()).map_err(cannot_listen)?;
+        Ok(Self { at_once, has_come })
+    }
+
+    pub fn catch<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.has_come.store(false, Ordering::SeqCst);
+        self.at_once.store(false, Ordering::SeqCst);
+        let result = work();
+        self.at_once.store(true, Ordering::SeqCst);
+        result
+    }
+
+    /// Whether it came during the latest [`Interrupt::catch`].
+    pub fn has_come(&self) -> bool {
+        self.has_come.load(Ordering::SeqCst)
+    }
+
+    /// [`Interrupt::has_come`], for the work to ask.
+    pub fn condition(&self) -> impl Fn() -> bool + use<> {
+        let has_come = self.has_come.clone();
+        move || has_come.load(Ordering::SeqCst)
+    }
+}
+
+fn cannot_listen(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::System, format!("cannot listen for Ctrl-C: {error}"), "try again")
 }
