@@ -9,9 +9,8 @@ use anekit_compiler::{Chip, Function, PortSpec, Ranges, lower};
 use anekit_formats::{ReadOptions, Signature, read_signature};
 use anekit_ir::{Graph, Tensor};
 
-use crate::cache::Key;
 use crate::device::{Devices, Source};
-use crate::folder::{Artifacts, CompiledFolder};
+use crate::folder::CompiledFolder;
 use crate::inputs::{MASKED, conform};
 use crate::rounds::{Rounds, check_shareable};
 use crate::source_model::{MAIN, Ports, SourceModel, unlowered};
@@ -235,14 +234,9 @@ impl Origin {
         Shaped::ready(&session, MAIN)
     }
 
-    /// A device reads its programs as MIL text, from the cache.
     fn printed(&self, chip: Chip, functions: &[Function<Graph>]) -> Result<Session> {
-        let Settings { cache, reporter, .. } = &self.settings;
-        let (artifacts, mut key) = (Artifacts::new(chip, functions, None)?, Key::new("artifacts"));
-        artifacts.digest(&mut key.0)?;
-        let description = format!("{} for {chip}", self.path.display());
-        let folder = cache.get_or_build(&key, &description, reporter, |root| artifacts.write(root))?;
-        Session::of_folder(self.devices.clone(), &folder)
+        let name = self.path.display().to_string();
+        Session::of_lowered(self.devices.clone(), (chip, functions), &name, &self.settings)
     }
 }
 

@@ -40,7 +40,7 @@ pub fn pack(lengths: &[usize], buckets: &[usize], width: usize) -> Vec<Row> {
     let mut rows = Vec::new();
     while let Some(&(longest, _)) = waiting.last() {
         let first = buckets.partition_point(|&bucket| bucket < longest);
-        let end = buckets.partition_point(|&bucket| bucket <= LONGEST_FOR_SHORT_TEXTS.max(3 * longest));
+        let end = buckets.partition_point(|&bucket| bucket <= LONGEST_FOR_SHORT_TEXTS.max(4 * longest));
         let candidates = buckets[first..end.max(first + 1)].iter().map(|&bucket| fill(&waiting, bucket));
         let row = candidates.min_by(|a, b| cost_of_token(a).total_cmp(&cost_of_token(b)));
         let row = row.expect("the range is not empty");

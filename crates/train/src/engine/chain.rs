@@ -10,6 +10,9 @@ use super::instrument::{FACTORS, SIZES};
 use super::program::Program;
 use super::{Block, Parameters, Use, kind, port};
 
+/// By port.
+type Buffers = HashMap<String, Buffer>;
+
 pub struct Chain {
     pub session: Session,
     pub links: Vec<Link>,
@@ -39,35 +42,18 @@ impl Chain {
             }
         }
         let (session, functions) = kind::compile(&kinds, devices, settings)?;
-        let (mut links, mut work, mut gradients) =
-            (Vec::<Link>::new(), kind::Work::default(), HashMap::new());
-        let mut from_below = HashMap::new();
+        let (mut links, mut work) = (Vec::new(), kind::Work::default());
+        let (mut from_below, mut gradients) = (Buffers::new(), HashMap::<_, Buffers>::new());
         for (index, (name, block, weights)) in blocks.iter().enumerate() {
             let kind = kinds.iter().position(|kind| *kind == block).expect("every block has a kind");
-            let mut buffers: HashMap<String, Buffer> = std::mem::take(&mut from_below);
-            let mut load = |function: &kind::Function| {
-                for (position, used) in weights.iter().enumerate() {
-                    let (weight, own) = (port::weight(position), session.function(&function.name)?);
-                    let fresh = |name: &str| Ok(session.port(&function.name, name)?.buffer);
-                    if own.inputs.iter().any(|spec| spec.name == weight) {
-                        buffers.insert(weight.clone(), parameters.copy(used, || fresh(&weight))?);
-                    }
-                    // The host reads one block's gradients while the next is computing its own.
-                    let key = (kind, index % 2, port::gradient(&weight));
-                    if own.outputs.iter().any(|spec| spec.name == key.2) {
-                        if !gradients.contains_key(&key) {
-                            gradients.insert(key.clone(), fresh(&key.2)?);
-                        }
-                        buffers.insert(key.2.clone(), gradients[&key].clone());
-                    }
-                }
-                let given: Vec<_> = buffers.iter().map(|(name, buffer)| (name.as_str(), buffer)).collect();
-                let call = session.load(&function.name, &given)?;
-                let ports = call.inputs.iter().chain(&call.outputs).filter(|port| is_shared(&port.spec.name));
-                buffers.extend(ports.map(|port| (port.spec.name.clone(), port.buffer.clone())));
-                Result::<Program>::Ok(Program::new(call, function.sites.clone()))
-            };
+            // The host reads one block's gradients while the next is computing its own, so two sets take turns.
+            let gradients = gradients.entry((kind, index % 2)).or_default();
+            let mut buffers = std::mem::take(&mut from_below);
+            buffers.extend(gradients.clone());
+            let mut load = |function| load(&session, function, (parameters, weights), &mut buffers);
             let (forward, backward) = (load(&functions[kind][0])?, load(&functions[kind][1])?);
+            let names = (0..weights.len()).map(|position| port::gradient(&port::weight(position)));
+            gradients.extend(names.filter_map(|name| buffers.remove_entry(&name)));
             for (ours, theirs) in
                 [(port::OUTPUT, port::INPUT.into()), (port::SEED, port::gradient(port::INPUT))]
             {
@@ -107,7 +93,24 @@ impl Link {
     }
 }
 
-/// Whether a block's two programs mean the same by a port's name.
-fn is_shared(name: &str) -> bool {
-    ![FACTORS, SIZES].contains(&name)
+/// Binds the ports that `buffers` names, and adds the others to it.
+fn load(
+    session: &Session,
+    function: &kind::Function,
+    (parameters, weights): (&mut Parameters, &[Use]),
+    buffers: &mut Buffers,
+) -> Result<Program> {
+    for (position, used) in weights.iter().enumerate() {
+        let name = port::weight(position);
+        if session.function(&function.name)?.inputs.iter().any(|spec| spec.name == name) {
+            let buffer = parameters.copy(used, || Ok(session.port(&function.name, &name)?.buffer))?;
+            buffers.insert(name, buffer);
+        }
+    }
+    let given: Vec<_> = buffers.iter().map(|(name, buffer)| (name.as_str(), buffer)).collect();
+    let call = session.load(&function.name, &given)?;
+    let is_shared = |port: &&Port| ![FACTORS, SIZES].contains(&port.spec.name.as_str());
+    let ports = call.inputs.iter().chain(&call.outputs).filter(is_shared);
+    buffers.extend(ports.map(|port| (port.spec.name.clone(), port.buffer.clone())));
+    Ok(Program::new(call, function.sites.clone()))
 }
