@@ -104,6 +104,12 @@ impl Graph {
         Ok(gradients.into_iter().map(|value| self.wrap(value)).collect())
     }
 
+    /// For anekit's Python package: the report on this graph for one chip, with nothing run.
+    #[doc(hidden)]
+    pub fn check(&self, chip: crate::Chip) -> Result<crate::check::Report> {
+        anekit_runtime::check::check_graph(&self.finished(), chip)
+    }
+
     /// The graph so far, without the ops that no output needs.
     pub(crate) fn finished(&self) -> anekit_ir::Graph {
         anekit_ir::Graph::clone(&self.builder).pruned()

@@ -47,6 +47,13 @@ impl Model {
         anekit_runtime::Model::load(path.as_ref(), &options.read, options.as_is, &options.settings).map(Self)
     }
 
+    /// For anekit's Python package: flexible inputs start in the shapes of `example`, and stay flexible.
+    #[doc(hidden)]
+    pub fn load_like(path: &Path, options: &Options, example: &[(String, Tensor)]) -> Result<Self> {
+        let Options { read, as_is, settings, .. } = options;
+        anekit_runtime::Model::load_like(path, read, *as_is, settings, &unwrapped(example)).map(Self)
+    }
+
     /// Takes a graph as it is now. It is lowered and scaled as a loaded model is.
     pub fn from_graph(graph: &Graph, options: &Options) -> Result<Self> {
         anekit_runtime::Model::from_graph(graph.finished(), options.as_is, &options.settings).map(Self)
@@ -84,6 +91,20 @@ impl Model {
     /// state that the last successful one left. States are not among the inputs and outputs.
     pub fn reset_state(&mut self) -> Result<()> {
         self.0.reset_state()
+    }
+
+    /// For anekit's Python package: whether the model keeps a state.
+    #[doc(hidden)]
+    pub fn has_state(&self) -> bool {
+        self.0.has_state()
+    }
+
+    /// For anekit's Python package: puts in a state that this gave, or zeros, and gives the present one.
+    #[doc(hidden)]
+    pub fn swap_state(&mut self, state: &[(String, Tensor)]) -> Result<Vec<(String, Tensor)>> {
+        let present = self.0.state()?;
+        self.0.set_state(unwrapped(state))?;
+        Ok(present.into_iter().map(|(name, tensor)| (name, Tensor(tensor))).collect())
     }
 
     /// Binds the model to device buffers: those in `shared`, by port, and fresh ones for the rest. So one

@@ -25,6 +25,12 @@ impl Buffer {
         self.port.spec.stored
     }
 
+    /// For anekit's Python package: the memory behind it.
+    #[doc(hidden)]
+    pub fn port(&self) -> &anekit_runtime::Port {
+        &self.port
+    }
+
     /// Fills it. The tensor is converted, unless a value would be lost.
     pub fn write(&self, tensor: &Tensor) -> Result<()> {
         let (spec, named) = (&self.port.spec, [(self.port.spec.name.clone(), tensor.0.clone())]);

@@ -56,6 +56,17 @@ struct Lowering {
 impl Model {
     /// With `as_is` the program goes to the device with no rewriting.
     pub fn load(path: &Path, options: &ReadOptions, as_is: bool, settings: &Settings) -> Result<Self> {
+        Self::load_like(path, options, as_is, settings, &[])
+    }
+
+    /// Flexible inputs start in the shapes of `example`, and stay flexible.
+    pub fn load_like(
+        path: &Path,
+        options: &ReadOptions,
+        as_is: bool,
+        settings: &Settings,
+        example: &[(String, Tensor)],
+    ) -> Result<Self> {
         refuse_quantization(settings)?;
         let origin = |signature, as_is, devices| Origin {
             path: path.to_owned(),
@@ -67,7 +78,8 @@ impl Model {
         };
         if !CompiledFolder::exists_at(path) {
             let origin = origin(read_signature(path, options)?, as_is, settings.open_devices(None)?);
-            return Ok(Self { shaped: origin.read(options)?, origin, parked: Vec::new() });
+            let shaped = origin.read(&origin.signature.fix_shapes(options, example))?;
+            return Ok(Self { shaped, origin, parked: Vec::new() });
         }
         let (folder, function) = (CompiledFolder::open(path)?, options.function.as_deref());
         if folder.plan.decoder.is_some() && function.is_none() {
@@ -172,7 +184,12 @@ impl Model {
         Ok(())
     }
 
-    fn state(&self) -> Result<Vec<(String, Tensor)>> {
+    pub fn has_state(&self) -> bool {
+        self.shaped.ports.has_state
+    }
+
+    /// A state that it does not name is zeros.
+    pub fn state(&self) -> Result<Vec<(String, Tensor)>> {
         self.shaped.rounds.as_ref().map_or_else(|| Ok(self.parked.clone()), Rounds::state)
     }
 
@@ -182,8 +199,13 @@ impl Model {
     }
 
     pub fn reset_state(&mut self) -> Result<()> {
-        self.parked.clear();
-        self.shaped.rounds.iter().try_for_each(|rounds| rounds.set_state(&[]))
+        self.set_state(Vec::new())
+    }
+
+    /// Takes what [`Model::state`] gave.
+    pub fn set_state(&mut self, state: Vec<(String, Tensor)>) -> Result<()> {
+        self.parked = state;
+        self.shaped.rounds.iter().try_for_each(|rounds| rounds.set_state(&self.parked))
     }
 
     /// Another call of the loaded programs, with buffers of its own but for the `shared` ones. A source

@@ -21,7 +21,7 @@ use clap::Args;
 
 pub use self::cache::Cache;
 pub use self::chat::Chat;
-pub use self::check::Check;
+pub use self::check::{Check, report_page, report_text};
 pub use self::compile::Compile;
 pub use self::doctor::Doctor;
 pub use self::embed::Embed;

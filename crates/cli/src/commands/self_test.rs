@@ -1,5 +1,8 @@
 //! The hidden command that runs one route's self-test, so that a crash in Apple's code ends only a child.
 
+use std::ffi::OsString;
+use std::sync::OnceLock;
+
 use anekit::Result;
 use anekit_runtime::Settings;
 use anekit_runtime::device::ane::self_test_here;
@@ -7,15 +10,24 @@ use clap::Args;
 
 use crate::terminal::Terminal;
 
+static COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
+
 #[derive(Args)]
 pub struct SelfTest {
     route: String,
 }
 
 impl SelfTest {
+    /// With an empty `launcher` the test runs in this process.
+    pub fn launch_with(launcher: Vec<OsString>) {
+        if !launcher.is_empty() {
+            COMMAND.get_or_init(|| [launcher, vec!["self-test".into()]].concat());
+        }
+    }
+
     /// What a parent runs, with the route's name added.
-    pub fn command() -> Vec<std::ffi::OsString> {
-        std::env::current_exe().map_or(Vec::new(), |program| vec![program.into(), "self-test".into()])
+    pub fn command() -> Vec<OsString> {
+        COMMAND.get().cloned().unwrap_or_default()
     }
 
     /// The parent reads the last line: the outcome, or why there is none.

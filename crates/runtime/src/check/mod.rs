@@ -94,6 +94,17 @@ fn check_source(path: &Path, request: Request<'_>) -> Result<Vec<Report>> {
     chips.iter().enumerate().map(report_on).collect()
 }
 
+/// The report on a graph in memory, with nothing run.
+pub fn check_graph(source: &Graph, chip: Chip) -> Result<Report> {
+    let mut report = Report::new(chip, Verdict::Runs);
+    layers::list(source, &mut report.layers);
+    for function in lower_for_each(&SourceModel::new(source)?.module, &[chip], None)?.concat() {
+        layers::place(&mut report, &steps(&function));
+        legality::compiled(&mut report, source, &steps(&function));
+    }
+    Ok(finished(report))
+}
+
 /// The compiler expands most compressed weights. With nothing to run, untouched pages of zeros serve too.
 fn without_compressed_weights(source: &Graph) -> Result<Graph> {
     const LARGE: usize = 1 << 16;

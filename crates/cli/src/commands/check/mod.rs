@@ -13,6 +13,8 @@ use anekit_base::files;
 use clap::Args;
 use serde_json::json;
 
+pub use self::html::page as report_page;
+pub use self::text::render as report_text;
 use super::{Compute, Shapes, parse, set};
 use crate::inputs;
 use crate::terminal::Terminal;

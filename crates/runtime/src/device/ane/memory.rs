@@ -47,6 +47,12 @@ pub fn surface_of(buffer: &Buffer) -> Result<Storage> {
     })
 }
 
+/// Keeps a buffer's memory where it is, for as long as the result lives. Only the engine's ever moves.
+pub fn pin(buffer: &Buffer) -> Option<Storage> {
+    let memory = buffer.for_device();
+    (&**memory as &dyn Any).downcast_ref::<EngineMemory>().map(|own| own.access.storage().clone())
+}
+
 /// The buffer's own storage, moved first if need be, such that a program can use it in place. `None`
 /// if it cannot move because something else is using it where it is.
 pub fn lend(

@@ -23,7 +23,7 @@ use anekit_compiler::{Chip, Routes, attested_routes, form_of};
 use anekit_ir::Graph;
 
 use self::memory::EngineMemory;
-pub use self::memory::surface_of;
+pub use self::memory::{pin, surface_of};
 use self::notes::Notes;
 use self::program::EngineProgram;
 pub use self::self_test::self_test_here;

@@ -1,0 +1,111 @@
+//! The `anekit` command, as a library for its own `main` and for the Python package. It is no public API.
+
+mod commands;
+mod inputs;
+mod progress;
+mod signals;
+mod terminal;
+mod texts;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anekit::{Error, ErrorKind};
+use clap::{Parser, Subcommand};
+use serde_json::json;
+
+pub use crate::commands::{report_page, report_text};
+use crate::terminal::Terminal;
+
+/// Runs neural networks on the Apple Neural Engine, without Core ML, or on a simulator of it.
+#[derive(Parser)]
+#[command(name = "anekit", version, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON on stdout, and nothing else there
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer or continue a prompt with a language model
+    Generate(commands::Generate),
+    /// Talk with a language model
+    Chat(commands::Chat),
+    /// Measure a language model's perplexity on a text
+    Score(commands::Score),
+    /// Turn texts into vectors with an embedding model
+    Embed(commands::Embed),
+    /// Score how well texts answer a query
+    Rerank(commands::Rerank),
+    /// Serve language models, embedders and rerankers through OpenAI's API
+    Serve(commands::Serve),
+    /// Run a MIL program on tensors from NumPy files
+    Run(commands::Run),
+    /// Say whether a model runs on a chip, why not, what fp16 does to it, and how fast it may be
+    Check(commands::Check),
+    /// Write a model's engine programs, and all that running them needs, to a folder
+    Compile(commands::Compile),
+    /// Train a language model: in full, with LoRA, or from scratch
+    Train(Box<commands::Train>),
+    /// Test this machine's Neural Engine against the simulator, op by op
+    Doctor(commands::Doctor),
+    /// List or clear the cache of compiled models
+    Cache(commands::Cache),
+    #[command(hide = true)]
+    SelfTest(commands::SelfTest),
+}
+
+/// Runs a command line, which begins with the program's name. `launcher` starts this program again.
+pub fn run(launcher: Vec<OsString>, arguments: &[OsString]) -> ExitCode {
+    commands::SelfTest::launch_with(launcher);
+    let cli = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(error) if error.use_stderr() && arguments.iter().any(|argument| argument == "--json") => {
+            let text = error.render().to_string();
+            let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+            let tip = text.lines().find_map(|line| line.trim().strip_prefix("tip: "));
+            return fail(&Terminal::new(true), &Error::invalid(cause, tip.unwrap_or("see `anekit --help`")));
+        }
+        Err(error) => error.exit(),
+    };
+    let terminal = Terminal::new(cli.json);
+    let outcome = match cli.command {
+        Command::Generate(command) => command.execute(&terminal),
+        Command::Chat(command) => command.execute(&terminal),
+        Command::Score(command) => command.execute(&terminal),
+        Command::Embed(command) => command.execute(&terminal),
+        Command::Rerank(command) => command.execute(&terminal),
+        Command::Serve(command) => command.execute(&terminal),
+        Command::Run(command) => command.execute(&terminal),
+        Command::Check(command) => {
+            return command.execute(&terminal).unwrap_or_else(|error| fail(&terminal, &error));
+        }
+        Command::Compile(command) => command.execute(&terminal),
+        Command::Train(command) => {
+            return command.execute(&terminal).unwrap_or_else(|error| fail(&terminal, &error));
+        }
+        Command::Doctor(command) => {
+            return command.execute(&terminal).unwrap_or_else(|error| fail(&terminal, &error));
+        }
+        Command::Cache(command) => command.execute(&terminal),
+        Command::SelfTest(command) => command.execute(&terminal),
+    };
+    outcome.map_or_else(|error| fail(&terminal, &error), |()| ExitCode::SUCCESS)
+}
+
+fn fail(terminal: &Terminal, error: &Error) -> ExitCode {
+    terminal.note(&format!("error: {error}"));
+    if terminal.is_json() {
+        let message = format!("{}; {}", error.cause(), error.remedy());
+        // The error has been shown on stderr, whatever becomes of this.
+        let _ = terminal.result(&json!({ "error": { "message": message } }), "");
+    }
+    ExitCode::from(if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) {
+        2
+    } else {
+        1
+    })
+}

@@ -1,0 +1,116 @@
+//! Language models and encoders.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use anekit::{GenerateOptions, Prompt, Tensor};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::arrays::to_array;
+use crate::errors::{detached, lock};
+use crate::options::{Filling, options};
+
+#[pyclass(frozen, module = "anekit._native")]
+pub struct LanguageModel {
+    model: Mutex<anekit::LanguageModel>,
+    #[pyo3(get)]
+    device: String,
+    #[pyo3(get)]
+    context: usize,
+}
+
+#[derive(FromPyObject)]
+enum Asked {
+    Text(String),
+    Messages(Vec<(String, String)>),
+}
+
+#[pymethods]
+impl LanguageModel {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf, settings: &Bound<'_, PyDict>) -> PyResult<Self> {
+        let options = options(settings)?;
+        let model = detached(py, || anekit::LanguageModel::load(path, &options))?;
+        Ok(Self { device: model.device(), context: model.context(), model: Mutex::new(model) })
+    }
+
+    /// A callback that raises stops the answer.
+    fn stream(
+        &self,
+        prompt: Asked,
+        raw: bool,
+        settings: &Bound<'_, PyDict>,
+        on_text: Py<PyAny>,
+        is_cancelled: Py<PyAny>,
+    ) -> PyResult<()> {
+        let prompt = match prompt {
+            Asked::Text(text) if raw => Prompt::raw(text),
+            Asked::Text(text) => Prompt::user(text),
+            Asked::Messages(messages) => Prompt::messages(messages),
+        };
+        let is_cancelled = move || {
+            Python::try_attach(|py| {
+                is_cancelled.bind(py).call0().and_then(|it| it.is_truthy()).unwrap_or(true)
+            })
+            .unwrap_or(true)
+        };
+        let options = Filling { builder: GenerateOptions::new().cancel_if(is_cancelled), settings }
+            .set("max_tokens", GenerateOptions::max_tokens)?
+            .set("temperature", GenerateOptions::temperature)?
+            .set("top_k", GenerateOptions::top_k)?
+            .set("top_p", GenerateOptions::top_p)?
+            .set("seed", GenerateOptions::seed)?
+            .set::<Vec<String>>("stop", GenerateOptions::stop)?
+            .builder;
+        let on_text = |piece: &str| match Python::try_attach(|py| on_text.call1(py, (piece,)).is_ok()) {
+            Some(true) => ControlFlow::Continue(()),
+            _ => ControlFlow::Break(()),
+        };
+        detached(settings.py(), || lock(&self.model).stream(prompt, &options, on_text).map(drop))
+    }
+}
+
+#[pyclass(frozen, module = "anekit._native")]
+pub struct Encoder {
+    model: Mutex<anekit::Encoder>,
+    #[pyo3(get)]
+    device: String,
+    #[pyo3(get)]
+    dim: usize,
+    #[pyo3(get)]
+    max_tokens: usize,
+}
+
+/// Both methods also give the number of texts that were cut short.
+#[pymethods]
+impl Encoder {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf, settings: &Bound<'_, PyDict>) -> PyResult<Self> {
+        let options = options(settings)?;
+        let model = detached(py, || anekit::Encoder::load(path, &options))?;
+        let (device, dim, max_tokens) = (model.device(), model.dim(), model.max_tokens());
+        Ok(Self { model: Mutex::new(model), device, dim, max_tokens })
+    }
+
+    fn embed<'py>(
+        &self,
+        py: Python<'py>,
+        texts: Vec<String>,
+        prompt_name: Option<&str>,
+    ) -> PyResult<(Bound<'py, PyAny>, usize)> {
+        let (rows, truncated) = detached(py, || {
+            let embeddings = match prompt_name {
+                Some(name) => lock(&self.model).embed_with_prompt(name, &texts)?,
+                None => lock(&self.model).embed(&texts)?,
+            };
+            Ok((Tensor::from_f32(&[texts.len(), self.dim], &embeddings.rows.concat())?, embeddings.truncated))
+        })?;
+        Ok((to_array(py, &rows)?, truncated))
+    }
+
+    fn rerank(&self, py: Python<'_>, query: &str, texts: Vec<String>) -> PyResult<(Vec<f32>, usize)> {
+        detached(py, || lock(&self.model).rerank(query, &texts).map(|it| (it.scores, it.truncated)))
+    }
+}

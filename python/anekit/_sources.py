@@ -1,0 +1,36 @@
+"""A model as the extension takes it: by its path."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from .errors import InvalidInputError
+
+Path = str | os.PathLike[str]
+
+
+def path_of(model: object) -> str:
+    if not isinstance(model, str | os.PathLike):
+        raise InvalidInputError(f"a {type(model).__name__} is not a model", "give its path or its Hub id")
+    return os.fsdecode(model)
+
+
+def is_torch_module(model: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
+
+
+@contextmanager
+def on_disk(model: Any, inputs: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The model's path, and its inputs by name. An only input may have no name."""
+    if is_torch_module(model):
+        from .torch_export import exported
+
+        with exported(model, inputs) as (path, arrays):
+            yield os.fspath(path), dict(arrays)
+    elif inputs is None:
+        yield path_of(model), {}
+    else:
+        yield path_of(model), dict(inputs) if isinstance(inputs, Mapping) else {"": inputs}

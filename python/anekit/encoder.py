@@ -1,0 +1,90 @@
+"""Embedding and reranking text."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._arrays import Array
+from ._background import interruptibly
+from ._hooks import log
+from ._sources import Path, path_of
+from .errors import InvalidInputError
+
+# Ctrl-C is seen between one group of texts and the next.
+_GROUP = 128
+
+
+class Encoder:
+    """A BERT, RoBERTa or XLM-RoBERTa model that embeds or reranks. Threads may share it, and take turns.
+
+    Args:
+        model: A Hub id, a checkpoint folder or a compiled folder. The first load downloads and compiles.
+        device: `auto`, `ane`, `cpu`, `sim` or `sim:CHIP`.
+        threads: For work on the processor; by default, all cores.
+    """
+
+    def __init__(self, model: Path, *, device: str = "auto", threads: int | None = None) -> None:
+        settings = {"device": device, "threads": threads}
+        self._native = interruptibly(lambda: _native.Encoder(path_of(model), settings))
+
+    @property
+    def device(self) -> str:
+        """The device's full name, such as `sim:m4`."""
+        return self._native.device
+
+    @property
+    def dim(self) -> int:
+        """The length of an embedding."""
+        return self._native.dim
+
+    @property
+    def max_tokens(self) -> int:
+        """The most tokens that are read of a text. Longer ones are cut, with a warning in the log."""
+        return self._native.max_tokens
+
+    def encode(
+        self,
+        sentences: str | Iterable[str],
+        prompt_name: str | None = None,
+        *,
+        normalize_embeddings: bool = False,
+        batch_size: int | None = None,
+        show_progress_bar: bool | None = None,
+    ) -> Array:
+        """A float32 row for each text, or one vector for one string, as in sentence-transformers.
+
+        `prompt_name` picks one of the model's own prompts, such as `query`. `batch_size` and
+        `show_progress_bar` have no effect, and are there so that existing calls work.
+        """
+        rows = self._each(sentences, (self.dim,), lambda texts: self._native.embed(texts, prompt_name))
+        if normalize_embeddings:
+            rows /= np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
+        return rows
+
+    def rerank(self, query: str, texts: str | Iterable[str]) -> Array:
+        """With a reranker, how well each text answers `query`: raw logits, in the order of the texts."""
+        if not isinstance(query, str):
+            raise InvalidInputError(f"the query is of type {type(query).__name__}", "give a string")
+        return self._each(texts, (), lambda group: self._native.rerank(query, group))
+
+    def _each(
+        self, given: str | Iterable[str], shape: tuple[int, ...], run: Callable[[list[str]], tuple[Any, int]]
+    ) -> Array:
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            return self._each([given], shape, run).reshape(shape)
+        texts = list(given)
+        for position, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise InvalidInputError(f"text {position} is of type {type(text).__name__}", "give strings")
+        # Texts of like length fill the model's batches best.
+        order = sorted(range(len(texts)), key=lambda position: len(texts[position]))
+        results, cut = np.empty((len(texts), *shape), np.float32), 0
+        for start in range(0, len(order), _GROUP):
+            group = order[start : start + _GROUP]
+            results[group], truncated = run([texts[position] for position in group])
+            cut += truncated
+        if cut:
+            log.warning("%d of %d texts were cut to %d tokens", cut, len(texts), self.max_tokens)
+        return results
