@@ -1,4 +1,4 @@
-"""A model as the extension takes it: by its path."""
+"""Models and texts as the extension takes them: a path, and valid Unicode."""
 
 import os
 import sys
@@ -15,6 +15,15 @@ def path_of(model: object) -> str:
     if not isinstance(model, str | os.PathLike):
         raise InvalidInputError(f"a {type(model).__name__} is not a model", "give its path or its Hub id")
     return os.fsdecode(model)
+
+
+def whole(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        cause = f"character {error.start} of a text is half of a surrogate pair"
+        raise InvalidInputError(cause, "decode the text with the encoding that it was saved in") from None
+    return text
 
 
 def is_torch_module(model: object) -> bool:

@@ -9,7 +9,7 @@ from . import _native
 from ._arrays import Array
 from ._background import interruptibly
 from ._hooks import log
-from ._sources import Path, path_of
+from ._sources import Path, path_of, whole
 from .errors import InvalidInputError
 
 # Ctrl-C is seen between one group of texts and the next.
@@ -67,7 +67,7 @@ class Encoder:
         """With a reranker, how well each text answers `query`: raw logits, in the order of the texts."""
         if not isinstance(query, str):
             raise InvalidInputError(f"the query is of type {type(query).__name__}", "give a string")
-        return self._each(texts, (), lambda group: self._native.rerank(query, group))
+        return self._each(texts, (), lambda group: self._native.rerank(whole(query), group))
 
     def _each(
         self, given: str | Iterable[str], shape: tuple[int, ...], run: Callable[[list[str]], tuple[Any, int]]
@@ -83,7 +83,7 @@ class Encoder:
         results, cut = np.empty((len(texts), *shape), np.float32), 0
         for start in range(0, len(order), _GROUP):
             group = order[start : start + _GROUP]
-            results[group], truncated = run([texts[position] for position in group])
+            results[group], truncated = run([whole(texts[position]) for position in group])
             cut += truncated
         if cut:
             log.warning("%d of %d texts were cut to %d tokens", cut, len(texts), self.max_tokens)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from . import _native
 from ._background import interruptibly, started
-from ._sources import Path, path_of
+from ._sources import Path, path_of, whole
 from .errors import InvalidInputError
 
 Messages = Iterable[Mapping[str, str]]
@@ -134,7 +134,7 @@ class LanguageModel:
 
 def _asked(prompt: str | Messages, raw: bool) -> str | list[tuple[str, str]]:
     if isinstance(prompt, str):
-        return prompt
+        return whole(prompt)
     remedy = 'give a string, or a list such as [{"role": "user", "content": "Hello"}]'
     try:
         messages = [(message["role"], message["content"]) for message in prompt]
@@ -144,4 +144,4 @@ def _asked(prompt: str | Messages, raw: bool) -> str | list[tuple[str, str]]:
         raise InvalidInputError("a message's role or content is not a string", remedy)
     if raw:
         raise InvalidInputError("messages need the chat template", "leave out `raw`, or give a string")
-    return messages
+    return [(whole(role), whole(content)) for role, content in messages]

@@ -87,7 +87,7 @@ class Model:
                     f"the data is of type {type(data).__name__}", f"give a dict of arrays for {names}"
                 )
             data = dict(data)
-        return self._native.predict(data, state and state._native)
+        return self._native.predict(data, None if state is None else state._native)
 
     def make_state(self) -> State:
         """A new state, all zeros. A model can have any number, and each goes its own way."""

@@ -37,6 +37,7 @@ def test_four_threads_share_a_language_model(model):
 @pytest.mark.parametrize(
     ("prompt", "settings", "message"),
     [
+        ("w1 \ud800", {}, "character 3"),
         (None, {}, "neither text nor"),
         (["w1"], {}, "neither text nor"),
         ([{"role": "user", "content": 1}], {}, "not a string"),
