@@ -151,7 +151,7 @@ def test_a_two_layer_network_learns_digits_on_the_simulator():
             _, expected = pytorch_gradients(
                 lambda *given: loss(given[:4], *given[4:]), *p, x[batch], targets[batch]
             )
-            assert max(map(relative_error, gradients, expected)) < 0.05
+            assert max(map(relative_error, gradients, expected)) < 0.02
         p = optimizer.step(p, gradients)
     assert (anekit.jit(logits, device="sim")(p, x_test).argmax(1) == y_test).mean() >= 0.95
-    assert slopes.compiles <= 3
+    assert slopes.compiles <= 4

@@ -149,6 +149,28 @@ def test_mistakes_raise_what_numpy_raises(code):
         anekit.jit(function, device="cpu")(X)
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "np.log(x)",
+        "np.log(abs(x))",
+        "np.sqrt(x)",
+        "x**0.3",
+        "x / x",
+        "np.arcsin(x)",
+        "np.where(x, x, np.nan)",
+    ],
+)
+def test_what_numpy_gives_as_nan_is_no_number_on_the_simulator(code):
+    def function(x):
+        return eval(code, {"np": np, "x": x})
+
+    with np.errstate(all="ignore"):
+        expected = function(X)
+    with pytest.warns(RuntimeWarning, match="ran on the cpu"):
+        assert_allclose(anekit.jit(function, device="sim")(X), expected, rtol=1e-6)
+
+
 def test_an_escaped_array_is_refused():
     kept = []
     anekit.jit(lambda x: kept.append(x * 2), device="cpu")(X)

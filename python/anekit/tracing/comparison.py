@@ -1,7 +1,6 @@
 """Whether the engine helps a function: its time and error beside numpy's."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,9 +22,9 @@ class Comparison:
     """What `compare` found."""
 
     numpy_ms: float
-    """The median wall time in numpy, on this machine."""
+    """The best wall time in numpy, on this machine."""
     engine_ms: float
-    """The median wall time of a whole call on the chip, or else the cost model's estimate for the graph."""
+    """The best wall time of a whole call on the chip, or else the cost model's estimate for the graph."""
     measured: bool
     """Whether `engine_ms` was measured."""
     chip: str
@@ -72,11 +71,11 @@ def compare(
     kind, _, own_chip = program.device.partition(":")
     measured = kind == "ane"
     if measured:
-        chip, engine_ms = own_chip or kind, _median_ms(lambda: compiled(*args, **keywords))
+        chip, engine_ms = own_chip or kind, _best_ms(lambda: compiled(*args, **keywords))
     else:
         chip, engine_ms = _native.estimate_graph_ms(program.graph(), own_chip if kind == "sim" else None)
     return Comparison(
-        numpy_ms=_median_ms(lambda: plain.call(function, args, keywords)),
+        numpy_ms=_best_ms(lambda: plain.call(function, args, keywords)),
         engine_ms=engine_ms,
         measured=measured,
         chip=chip,
@@ -97,10 +96,10 @@ def _error(found: Any, expected: Any) -> tuple[float, float]:
     return error, error / size if size else math.inf if error else 0.0
 
 
-def _median_ms(run: Callable[[], Any]) -> float:
+def _best_ms(run: Callable[[], Any]) -> float:
     times: list[float] = []
     while len(times) < _FEWEST_RUNS or (sum(times) < _TIMING_SECONDS and len(times) < _MOST_RUNS):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+    return 1000 * min(times)

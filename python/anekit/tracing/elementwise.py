@@ -178,7 +178,9 @@ def softmax(x: Tracer, axis: int = -1) -> Tracer:
 
 @rule("log_softmax")
 def log_softmax(x: Any, axis: int = -1) -> Any:
-    return x - x.logsumexp(axis, keepdims=True)
+    # Through `max`, the top entry's gradient becomes the sum of the others. As `1 - p` it would round to 0.
+    shifted = floating(x) - x.max(axis, keepdims=True)
+    return shifted - shifted.logsumexp(axis, keepdims=True)
 
 
 @rule("copy", np.copy)

@@ -1,12 +1,14 @@
 """A tape as a compiled model, kept right for the values of each later call."""
 
 import threading
+import warnings
 from typing import Any
 
 import numpy as np
 
 from .. import _native
 from ..model import Model
+from . import domains
 from .tape import Array, Node, Tape
 
 # Gradients this many times smaller than those that a model was scaled for would lose precision.
@@ -29,6 +31,9 @@ class Program:
         self._constants = {at: tape.data[at] for at in self._sources if tape.nodes[at].op == "captured"}
         self._lock = threading.Lock()
         self._model: Model | None = None
+        self._host_model: Model | None = None
+        self._checks: list[domains.Check] = []
+        self._holds_nan = False
         # The largest gradient of the run that the model was scaled for.
         self._scaled_for: float | None = None
         self.compiles = 0
@@ -41,22 +46,40 @@ class Program:
         with self._lock:
             for at in [at for at, old in self._constants.items() if old.tobytes() != data[at].tobytes()]:
                 del self._constants[at]
-                self._model = None
+                self._model = self._host_model = None
             inputs = {_name(at): data[at] for at in self._sources if at not in self._constants}
             outputs = self._predict(inputs)
-            if self._gradients and not self.device.startswith("cpu") and self._is_stale(inputs, outputs):
-                self._model = None
-                outputs = self._predict(inputs)
+            if not self.device.startswith("cpu"):
+                outputs = self._corrected(inputs, outputs)
         return {at: outputs[_output(at)] for at in self._outputs}
+
+    def _corrected(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> dict[str, Array]:
+        failed = (check for at, check in enumerate(self._checks) if check.fails(outputs[_checked(at)]))
+        fault = "a constant" if self._holds_nan else next((check.op for check in failed), None)
+        if fault:
+            message = f"invalid value in {fault}: the engine has no NaN, so this call ran on the cpu"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            return self._predict_on_host(inputs)
+        if self._gradients and self._is_stale(inputs, outputs):
+            self._model = None
+            return self._predict(inputs)
+        return outputs
 
     def _predict(self, inputs: dict[str, Array]) -> dict[str, Array]:
         if self._model is None:
+            if self._device != "cpu":
+                self._checks = domains.checks(self._nodes, self._live, self._constants)
+                self._holds_nan = any(np.isnan(constant).any() for constant in self._constants.values())
             self._model, self._scaled_for = Model.from_graph(self.graph(), device=self._device), None
             self.compiles += 1
-        outputs: dict[str, Array] = self._model.predict(inputs)
+        outputs = self._model.predict(inputs)
         if self._scaled_for is None:
             self._scaled_for = self._peak(outputs)
         return outputs
+
+    def _predict_on_host(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        self._host_model = self._host_model or Model.from_graph(self.graph(), device="cpu")
+        return self._host_model.predict(inputs)
 
     def _peak(self, outputs: dict[str, Array]) -> float:
         return max((float(np.abs(outputs[_output(at)]).max()) for at in self._gradients), default=0.0)
@@ -66,7 +89,7 @@ class Program:
         peak, before = self._peak(outputs), self._scaled_for or 0.0
         if peak == 0:
             # Only fp32 tells gradients that vanished from those that are zero.
-            return self._peak(Model.from_graph(self.graph(), device="cpu").predict(inputs)) > before * 2**-24
+            return self._peak(self._predict_on_host(inputs)) > before * 2**-24
         if before and peak > before * MOST_GROWTH:
             self._scaled_for = peak
         return before == 0 or peak * MOST_SHRINKAGE < before
@@ -78,6 +101,8 @@ class Program:
             ids[at] = self._add(graph, at, ids)
         for at in self._outputs:
             graph.output(_output(at), ids[at])
+        for at, check in enumerate(self._checks):
+            graph.output(_checked(at), check.add_to(graph, ids[check.operand]))
         return graph
 
     def _add(self, graph: _native.Graph, at: int, ids: dict[int, Any]) -> Any:
@@ -107,6 +132,10 @@ def _name(position: int) -> str:
 
 def _output(position: int) -> str:
     return f"result_{position}"
+
+
+def _checked(number: int) -> str:
+    return f"check_{number}"
 
 
 def _positions(value: int | tuple[int, ...]) -> tuple[int, ...]:
