@@ -207,7 +207,7 @@ impl<'a> Compressed<'a> {
         let mut squares = [[Vector::splat(l, 0.0).1; MOST_LANES]; CHUNK / 4];
         for column in (0..width).step_by(L::N) {
             for chunk in terms.start / CHUNK..terms.end.div_ceil(CHUNK) {
-                #[expect(clippy::needless_range_loop, reason = "it indexes each of the squares")]
+                #[allow(clippy::needless_range_loop, reason = "it indexes each of the squares")]
                 for lane in 0..L::N {
                     // Past the last row the last is read again, and the result ignored.
                     let channel = self.channel::<BYTES>((column + lane).min(last));
@@ -247,7 +247,7 @@ fn stream<L: Lanes, const CHIP: bool, const BYTES: usize>(
     let whole = [&a.whole[..chunks], &b.whole[..chunks], &c.whole[..chunks], &d.whole[..chunks]];
     // Memory is fastest when asked for in order, so that is how the rows further on are fetched.
     let ahead = d.rest.as_ptr().wrapping_add(LOOKAHEAD);
-    #[expect(clippy::needless_range_loop, reason = "it indexes each of the rows")]
+    #[allow(clippy::needless_range_loop, reason = "it indexes each of the rows")]
     for chunk in 0..chunks {
         for line in 0..ABREAST * BYTES / 64 {
             l.prefetch(ahead.wrapping_add(chunk * ABREAST * BYTES + line * 64));
