@@ -80,6 +80,8 @@ def test_training_saves_on_ctrl_c_and_resumes(counting, tmp_path):
         if step["step"] == 3:
             signal.raise_signal(signal.SIGINT)
 
+    # A job that was started in the background has no handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         anekit.train(counting, data=data, out=out, steps=60, seq_len=16, lr=0.05, on_step=interrupt)
     steps = anekit.train(out=out, resume=True)

@@ -23,5 +23,6 @@ mod serve;
 mod shortcuts;
 #[cfg(feature = "stand-in")]
 mod stand_in;
+mod stored;
 mod training;
 mod training_data;

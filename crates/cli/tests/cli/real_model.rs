@@ -225,10 +225,15 @@ fn the_readme_adapter_teaches_a_made_up_fact() {
     let (sandbox, data) = (Sandbox::new(), include_str!("../../../../examples/quillhaven.jsonl"));
     sandbox.write("fact.jsonl", data);
     sandbox.write("prompt.txt", "Who is the mayor of Quillhaven?");
-    let flags = "--data fact.jsonl --lora 8 --steps 16 --batch 2 --lr 2e-3 --out adapter";
-    let trained = sandbox.run(&format!("train {MODEL} {flags}"));
-    assert!(trained.status.success(), "{}", stderr(&trained));
-    let flags = "--adapter adapter --prompt-file prompt.txt --temperature 0 --device cpu";
-    let answer = sandbox.succeeds(&format!("generate {MODEL} {flags}"))["text"].to_string();
+    // The sandbox's own commands may not download.
+    let run = |name: &str, flags: &str| {
+        let mut command = Command::new(ANEKIT);
+        command.args([name, MODEL]).args(flags.split(' ')).current_dir(sandbox.path(""));
+        let output = command.env("ANEKIT_CACHE", sandbox.path("cache")).output().unwrap();
+        assert!(output.status.success(), "{}", stderr(&output));
+        String::from_utf8(output.stdout).unwrap()
+    };
+    run("train", "--data fact.jsonl --lora 8 --steps 16 --batch 2 --lr 2e-3 --out adapter --device sim");
+    let answer = run("generate", "--adapter adapter --prompt-file prompt.txt --temperature 0 --device cpu");
     assert!(answer.contains("tortoise named Biscuit"), "{answer}");
 }

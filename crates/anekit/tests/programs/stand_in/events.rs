@@ -14,8 +14,13 @@ use crate::support::{data, first, values};
 fn a_run_waits_for_its_event_and_signals_afterwards_even_if_it_fails() {
     for route in Route::ALL {
         let rig = Rig::new();
-        let mut model =
-            Model::load(&rig.program.path, None, true, rig.options(Some(route)).settings_mut()).unwrap();
+        let mut model = Model::load(
+            &rig.program.path,
+            &Default::default(),
+            true,
+            rig.options(Some(route)).settings_mut(),
+        )
+        .unwrap();
         let (call, event) = (Arc::new(model.call(&[]).unwrap()), stand_in::event());
         // The first run is compared with the simulator, the second is not, and the third fails.
         for (round, fault) in [(1, ""), (2, ""), (3, "evaluate-error*1")] {

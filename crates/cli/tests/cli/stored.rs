@@ -1,0 +1,26 @@
+//! What version 1 of each format holds, from tools/fixtures/stored. These fixtures are never made again.
+
+use std::process::Command;
+
+use crate::sandbox::{Reference, assert_close, fixture, logits};
+use crate::training::{column, sandbox, steps};
+
+#[test]
+fn a_checkpoint_of_version_1_resumes() {
+    let sandbox = sandbox();
+    let copy = Command::new("cp").arg("-R").arg(fixture("version1/run")).arg(sandbox.path("old")).status();
+    assert!(copy.unwrap().success());
+    let train = "train model --data data.txt --seq-len 8 --lr 0.01 --schedule constant --steps 8";
+    let unbroken = column(&steps(&sandbox.run(&format!("{train} --out new"))), "loss");
+    let resumed = column(&steps(&sandbox.run(&format!("{train} --out old --resume"))), "loss");
+    assert_eq!(resumed.len(), 3);
+    assert!(resumed.iter().zip(&unbroken[5..]).all(|(a, b)| (a / b - 1.0).abs() < 0.005), "{resumed:?}");
+}
+
+#[test]
+fn a_compiled_language_model_of_version_1_gives_transformers_logits() {
+    let (sandbox, reference) = (sandbox(), Reference::of("tied"));
+    let mut model =
+        anekit::LanguageModel::load(fixture("version1/compiled"), &sandbox.options("sim")).unwrap();
+    assert_close(&logits(&mut model, &reference.tokens), &reference.logits, "sim");
+}
