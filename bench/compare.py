@@ -87,7 +87,15 @@ def main() -> None:
         "--prompt",
         prompt_of(checkpoint, arguments.prompt_tokens),
     ]
-    generate += ["--max-tokens", arguments.new_tokens + 1, "--ignore-eos", "--temperature", 0]
+    generate += [
+        "--max-tokens",
+        arguments.new_tokens + 1,
+        "--ignore-eos",
+        "--temperature",
+        0,
+        "--speculate",
+        0,
+    ]
     generate += ["--threads", arguments.threads, "--json"]
     commands: dict[str, Sequence[object]] = {
         PEER: [sys.executable, ROOT / "bench/peer.py", checkpoint, WORK / f"{checkpoint.name}.gguf", *sizes],
