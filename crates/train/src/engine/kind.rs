@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anekit_base::Result;
-use anekit_compiler::{Chip, Module, Placement, Step, accumulated_terms, canonicalize, cost, lower};
-use anekit_ir::{Graph, Node};
+use anekit_compiler::{Chip, Module, Placement, Step, canonicalize, cost, lower};
+use anekit_ir::Graph;
 use anekit_runtime::device::Devices;
 use anekit_runtime::{Session, Settings};
 
@@ -28,8 +28,7 @@ pub struct Work {
 
 impl Work {
     fn of(graph: &Graph, engine: Option<Chip>) -> Self {
-        let own = |node: &Node| Some(accumulated_terms(graph.call(node))? * graph.ty(node.result()).count());
-        let multiply_adds = graph.nodes().iter().filter_map(own).sum::<usize>() as f64;
+        let multiply_adds = graph.nodes().iter().map(|node| cost::multiply_adds(graph, node)).sum();
         let estimate_ms = engine.map_or(0.0, |chip| cost::estimate(graph, chip).ms);
         Self { multiply_adds, on_engine: engine.map_or(0.0, |_| multiply_adds), estimate_ms }
     }
