@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod affinity;
 mod attention;
 mod elementwise;
 mod epilogue;
@@ -15,9 +16,11 @@ mod memory;
 mod optimizer;
 mod patches;
 mod pool;
+mod rotary;
 pub mod rounding;
 mod rows;
 mod simd;
+mod tasks;
 #[cfg(test)]
 mod testing;
 mod walk;
@@ -32,6 +35,7 @@ pub use memory::Floats;
 pub use optimizer::{AdamStep, Vectors};
 pub use patches::{Fold, Patches, convolve, fold_patches};
 pub use pool::Pool;
+pub use rotary::rotate;
 pub use rows::{Norm, Reduction, norm, reduce, softmax};
 pub use simd::simd_name;
 pub use winograd::Winograd;

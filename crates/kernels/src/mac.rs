@@ -4,7 +4,9 @@
 //! 2^-16 apart, so one fused multiply-add rounds the product to the accumulator's grid and adds it
 //! exactly. Ties would go to even; setting the lowest bit of one factor moves them away from zero
 //! and is too small to move anything else. This holds while the sum stays within 64, which the
-//! kernels prove with a bound; otherwise they use the wide form, and near overflow the definition.
+//! kernels prove with a bound. The single form adds each product to a 192 of its own, and sums the bits as
+//! integers, so only the product must stay within 64. Larger ones take the wide form, and sums that may
+//! have overflowed the definition.
 
 use crate::simd::{Ints, Lanes, Vector};
 
@@ -14,8 +16,15 @@ const CENTRE: f32 = 192.0;
 
 /// Sums of magnitudes below this allow the fast form. The margin covers the bound's own rounding.
 pub(crate) const FAST_BOUND: f32 = 63.0;
-/// Sums of magnitudes below this cannot overflow.
-pub(crate) const WIDE_BOUND: f32 = 32000.0;
+
+/// Whether a partial sum may have reached 32768, given a bound on the sum of the products' magnitudes and
+/// their sum in steps that wrap around. The products of either sign add up to half of these two at most,
+/// and a sum that has wrapped is 65536 from the true one.
+#[inline(always)]
+pub(crate) fn may_have_overflowed(bound: f32, sum: f32) -> bool {
+    let reach = bound + sum.abs();
+    reach >= 64000.0 || reach.is_nan()
+}
 
 /// The dot product of fp16 values as conv and matmul compute it, in the order given:
 ///
@@ -76,6 +85,18 @@ impl<L: Lanes> Factor<L> {
         sum.add_product_where(w.abs().at_least(self.threshold), self.nudged, w)
     }
 
+    /// Adds the product with `w` to a sum from [`single_zero`].
+    #[inline(always)]
+    pub fn add_single(self, sum: Ints<L>, w: Vector<L>) -> Ints<L> {
+        sum + self.add_fast(w.all(CENTRE), w).bits()
+    }
+
+    /// The same where no lane's product is dropped.
+    #[inline(always)]
+    pub fn add_single_whole(self, sum: Ints<L>, w: Vector<L>) -> Ints<L> {
+        sum + w.all(CENTRE).add_product(self.nudged, w).bits()
+    }
+
     /// Adds the product with `w` to a sum in steps of the accumulator.
     #[inline(always)]
     pub fn add_wide(self, sum: Ints<L>, w: Vector<L>) -> Ints<L> {
@@ -90,6 +111,12 @@ impl<L: Lanes> Factor<L> {
 #[inline(always)]
 pub(crate) fn fast_zero<L: Lanes>(l: L) -> Vector<L> {
     Vector::splat(l, CENTRE)
+}
+
+/// The sum that is in steps of the accumulator once this many single products are added.
+#[inline(always)]
+pub(crate) fn single_zero<L: Lanes>(l: L, products: u32) -> Ints<L> {
+    Ints::splat(l, CENTRE.to_bits().wrapping_mul(products).wrapping_neg() as i32)
 }
 
 /// A fast sum in steps of the accumulator.

@@ -8,9 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use crate::affinity::Affinity;
 use crate::matmul::{ACROSS, Packing};
 use crate::memory::Floats;
 use crate::simd::{Simd, with_lanes};
+use crate::tasks::Tasks;
 
 const SPIN_TIME: Duration = Duration::from_millis(1);
 
@@ -33,27 +35,12 @@ impl Scratch {
     }
 }
 
-struct Job<'a> {
-    task: &'a (dyn Fn(usize, &mut Scratch) + Sync),
-    count: usize,
-    next: AtomicUsize,
-}
-
-impl Job<'_> {
-    fn work(&self, scratch: &mut Scratch) {
-        scratch.packing.forget();
-        loop {
-            match self.next.fetch_add(1, Relaxed) {
-                index if index < self.count => (self.task)(index, scratch),
-                _ => return,
-            }
-        }
-    }
-}
+type Job<'a> = &'a (dyn Fn(usize, &mut Scratch) + Sync);
 
 #[derive(Default)]
 #[repr(align(128))]
 struct Board {
+    tasks: Tasks,
     /// Changes with every job.
     epoch: AtomicUsize,
     /// The current [`Job`], or null.
@@ -62,6 +49,13 @@ struct Board {
     visitors: AtomicUsize,
     panicked: AtomicBool,
     closed: AtomicBool,
+}
+
+impl Board {
+    fn work(&self, thread: usize, job: Job<'_>, scratch: &mut Scratch) {
+        scratch.packing.forget();
+        self.tasks.take_all(thread, |task| job(task, scratch));
+    }
 }
 
 /// Takes the job down, also when the caller's own task panics.
@@ -92,21 +86,25 @@ fn pause(spins: &mut u32) -> bool {
 pub struct Pool {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
+    affinity: Option<Affinity>,
     scratch: Scratch,
+    /// For a kernel whose tasks leave results to be merged.
+    pub(crate) partial_results: Floats,
     pub(crate) simd: Simd,
 }
 
 impl Pool {
     /// `threads` counts the caller. If the system grants fewer, the pool makes do with those.
     pub fn new(threads: usize) -> Self {
-        let board = Arc::new(Board::default());
+        let board = Arc::new(Board { tasks: Tasks::new(threads.max(1)), ..Board::default() });
         let spawn = |index: usize| {
             let board = board.clone();
-            thread::Builder::new().name(format!("anekit-{index}")).spawn(move || serve(&board)).ok()
+            thread::Builder::new().name(format!("anekit-{index}")).spawn(move || serve(&board, index)).ok()
         };
         let workers = (1..threads).map_while(spawn).collect();
         let scratch = if threads > 1 { Scratch::roomy() } else { Scratch::default() };
-        Self { board, workers, scratch, simd: Simd::available()[0] }
+        let (affinity, partial_results) = (Affinity::new(threads), Floats::default());
+        Self { board, workers, affinity, scratch, partial_results, simd: Simd::available()[0] }
     }
 
     pub fn threads(&self) -> usize {
@@ -118,37 +116,34 @@ impl Pool {
         with_lanes!(self.simd, |l| ACROSS * l.count())
     }
 
-    /// Calls `task` once with each index below `count`. A sleeping worker is never waited for.
-    pub(crate) fn run(&mut self, count: usize, task: &(dyn Fn(usize, &mut Scratch) + Sync)) {
-        let job = Job { task, count, next: AtomicUsize::new(0) };
-        if count <= 1 || self.workers.is_empty() {
-            return job.work(&mut self.scratch);
+    /// Calls `job` once with each index below `count`. A sleeping worker is never waited for.
+    pub(crate) fn run(&mut self, count: usize, job: Job<'_>) {
+        self.run_if(true, count, job);
+    }
+
+    /// As [`Pool::run`], but on the calling thread alone unless `parallel`.
+    pub(crate) fn run_if(&mut self, parallel: bool, count: usize, job: Job<'_>) {
+        if !parallel || count <= 1 || self.workers.is_empty() {
+            self.scratch.packing.forget();
+            return (0..count).for_each(|task| job(task, &mut self.scratch));
         }
+        self.board.tasks.deal(count);
+        if let Some(affinity) = &mut self.affinity {
+            affinity.keep_away(&self.workers);
+        }
+        // It is still set if the caller's own task panicked too.
+        self.board.panicked.store(false, Relaxed);
         let posting = Posting(&self.board);
         self.board.job.store((&raw const job).cast_mut().cast(), SeqCst);
         self.board.epoch.fetch_add(1, SeqCst);
         self.workers.iter().take(count - 1).for_each(|worker| worker.thread().unpark());
-        job.work(&mut self.scratch);
+        self.board.work(0, job, &mut self.scratch);
         drop(posting);
-        assert!(!self.board.panicked.swap(false, SeqCst), "a kernel panicked on a worker thread");
-    }
-
-    /// As [`Pool::run`], but on the calling thread alone unless `parallel`.
-    pub(crate) fn run_if(
-        &mut self,
-        parallel: bool,
-        count: usize,
-        task: &(dyn Fn(usize, &mut Scratch) + Sync),
-    ) {
-        if parallel {
-            self.run(count, task)
-        } else {
-            Job { task, count, next: 0.into() }.work(&mut self.scratch)
-        }
+        assert!(!self.board.panicked.load(SeqCst), "a kernel panicked on a worker thread");
     }
 }
 
-fn serve(board: &Board) {
+fn serve(board: &Board, thread: usize) {
     let (mut scratch, mut seen) = (Scratch::roomy(), 0);
     while !board.closed.load(SeqCst) {
         let (mut spins, mut idle_since) = (0, None);
@@ -162,7 +157,7 @@ fn serve(board: &Board) {
         // SAFETY: the poster nulls the pointer and then waits for `visitors` to reach zero before the
         // job goes out of scope. We were counted before this load, so a job that we see outlives us.
         if let Some(job) = unsafe { board.job.load(SeqCst).cast::<Job<'_>>().as_ref() }
-            && catch_unwind(AssertUnwindSafe(|| job.work(&mut scratch))).is_err()
+            && catch_unwind(AssertUnwindSafe(|| board.work(thread, *job, &mut scratch))).is_err()
         {
             board.panicked.store(true, SeqCst);
         }

@@ -169,11 +169,23 @@ pub fn softmax(pool: &mut Pool, arithmetic: Arithmetic, x: View<'_>, out: &mut [
     });
 }
 
-/// Where the largest element is infinite, the elements equal to it share the whole.
+/// `exp(x - top)`. Where the largest element is infinite, the elements equal to it share the whole.
 #[inline(always)]
-pub(crate) fn softmax_in_place<L: Lanes>(l: L, arithmetic: Arithmetic, row: &mut [f32]) {
+pub(crate) fn relative_weight<L: Lanes>(x: Vector<L>, top: Vector<L>) -> Vector<L> {
     // Below this `exp` is subnormal in fp32: slow on some processors, and of no weight.
     const NEGLIGIBLE: f32 = -80.0;
+    let zero = x.all(0.0);
+    let shifted = x.equals(top).select(zero, x - top);
+    let negligible = x.all(NEGLIGIBLE).at_least(shifted);
+    if negligible.all() {
+        zero
+    } else {
+        negligible.select(zero, negligible.select(zero, shifted).apply(&Exp {}))
+    }
+}
+
+#[inline(always)]
+fn softmax_in_place<L: Lanes>(l: L, arithmetic: Arithmetic, row: &mut [f32]) {
     let top = fold(
         l,
         (&*row).into(),
@@ -184,15 +196,7 @@ pub(crate) fn softmax_in_place<L: Lanes>(l: L, arithmetic: Arithmetic, row: &mut
     );
     let (top, zero) = (Vector::splat(l, top), Vector::splat(l, 0.0));
     for lanes in row.chunks_mut(L::N) {
-        let x = Run::from(&*lanes).load(l, 0, f32::NEG_INFINITY);
-        let shifted = x.equals(top).select(zero, x - top);
-        let negligible = x.all(NEGLIGIBLE).at_least(shifted);
-        if negligible.all() {
-            zero
-        } else {
-            negligible.select(zero, negligible.select(zero, shifted).apply(&Exp {}))
-        }
-        .store(lanes);
+        relative_weight(Run::from(&*lanes).load(l, 0, f32::NEG_INFINITY), top).store(lanes);
     }
     let total = match arithmetic {
         Arithmetic::Chip => sum_in_any_order(row),

@@ -27,7 +27,10 @@ fn ops_after_a_product_have_the_same_bits_fused_or_not() {
         &[BIAS, BIAS, GELU_TANH, RELU],
         &[GATE, GATE],
     ];
-    for (rows, is_conv) in [(1, false), (19, false), (19, true)] {
+    // A row along the other axis is no bias.
+    let (by_width, by_channel): (&[usize], &[usize]) = (&[37], &[5, 1, 1]);
+    let cases = [(1, false, by_width), (19, false, by_width), (19, true, by_channel)];
+    for (rows, is_conv, row) in cases.into_iter().chain([(19, false, by_channel), (19, true, by_width)]) {
         let (shape, count) = ([1, 5, rows, 37], 5 * rows * 37);
         let inputs =
             [("x", fp16(&shape, &noise(1, count, 1.0))), ("whole", fp16(&shape, &noise(2, count, 1.0)))];
@@ -38,7 +41,7 @@ fn ops_after_a_product_have_the_same_bits_fused_or_not() {
                     let size: &[usize] = if is_conv { &[5, 5, 1, 1] } else { &[37, 37] };
                     let weights =
                         b.add_constant(data(DType::Fp16, size, &noise(3, size.iter().product(), 0.5)));
-                    let row = b.add_constant(data(DType::Fp16, &[37], &noise(4, 37, 1.0)));
+                    let row = b.add_constant(data(DType::Fp16, row, &noise(4, row.iter().product(), 1.0)));
                     let mut x = match is_conv {
                         true => b.conv(ports[0], weights, None, &[], "valid", &[], &[], 1)?,
                         false => b.matmul(ports[0], weights, false, true)?,
@@ -62,6 +65,31 @@ fn ops_after_a_product_have_the_same_bits_fused_or_not() {
                     "{rows} rows on {device}"
                 );
             }
+        }
+    }
+}
+
+#[test]
+fn a_rotation_has_the_same_bits_fused_or_not() {
+    for (rows, half) in [(1, 32), (7, 32), (7, 5)] {
+        let values = |seed, heads| noise(seed, heads * rows * 2 * half, 1.0);
+        let inputs = [("x", 1, 3), ("cos", 2, 1), ("sin", 3, 1)]
+            .map(|(name, seed, heads)| (name, fp16(&[1, heads, rows, 2 * half], &values(seed, heads))));
+        // Only one order of the last sum is recognised.
+        let programs = [false, true].map(|is_swapped| {
+            Program::build(&inputs, |b, ports| {
+                let (lower, upper) =
+                    (b.narrowed(ports[0], 3, 0, half)?, b.narrowed(ports[0], 3, half, half)?);
+                let minus_one = b.scalar_like(upper, -1.0);
+                let turned = b.mul(upper, minus_one).and_then(|negated| b.joined(&[negated, lower], 3))?;
+                let (straight, across) = (b.mul(ports[0], ports[1])?, b.mul(turned, ports[2])?);
+                if is_swapped { b.add(across, straight) } else { b.add(straight, across) }
+            })
+        });
+        for device in ["cpu", "sim:m4"] {
+            let [fused, apart] =
+                programs.each_ref().map(|program| first(&program.run_as_is(device, &inputs).unwrap()));
+            assert!(fused == apart && peak(&fused) > 0.5, "{rows} rows of {half} pairs on {device}");
         }
     }
 }

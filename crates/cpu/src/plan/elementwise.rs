@@ -1,7 +1,7 @@
 //! Plans the elementwise ops, with the chip's edge cases.
 
 use anekit_base::Result;
-use anekit_ir::{Call, DType, Op, Value};
+use anekit_ir::{Call, DType, Node, Op, Value};
 use anekit_kernels::{self as kernels, Arithmetic, Binary, Unary, View};
 
 use super::Planner;
@@ -167,13 +167,16 @@ impl Planner<'_> {
     fn dropped_scale(&self, call: Call<'_>) -> Option<Value> {
         let (x, y) = (call.value("x"), call.value("y"));
         let is_hit = |&(rounded, scale): &(Value, Value)| {
-            self.graph
-                .producer(rounded)
-                .is_some_and(|node| matches!(node.op, Op::Floor | Op::Ceil | Op::Round))
+            self.drops_scale(rounded)
                 && self.graph.constant(scale).is_some_and(|scale| scale.ty().count() == 1)
         };
-        let applies = call.op == Op::Mul && self.mode.quirks().rounding_drops_scale;
-        [(x, y), (y, x)].into_iter().find(is_hit).filter(|_| applies).map(|(rounded, _)| rounded)
+        [(x, y), (y, x)].into_iter().find(is_hit).filter(|_| call.op == Op::Mul).map(|(rounded, _)| rounded)
+    }
+
+    /// Whether the chip would not multiply this value by a scalar.
+    pub(super) fn drops_scale(&self, value: Value) -> bool {
+        let is_rounding = |node: &Node| matches!(node.op, Op::Floor | Op::Ceil | Op::Round);
+        self.mode.quirks().rounding_drops_scale && self.graph.producer(value).is_some_and(is_rounding)
     }
 
     pub(super) fn compare(

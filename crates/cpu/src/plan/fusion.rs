@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anekit_base::Result;
-use anekit_ir::{Call, DType, Graph, Node, Op, Value};
+use anekit_ir::{Call, DType, Graph, Node, Op, Type, Value};
 use anekit_kernels::{Activation, Epilogue, Pool, View};
 
 use super::{Planner, dense_floats};
@@ -79,8 +79,10 @@ impl Tail {
         let steps =
             [self.bias.is_some(), self.residual.is_some(), self.activation.is_some(), self.gate.is_some()];
         let is_free_from = |step: usize| !steps[step..].contains(&true);
-        let is_row =
-            head.op != Op::Conv && operand.width() == sums.width() && operand.count() == sums.width();
+        // The axis of the result's columns, counted from the last.
+        let back = if head.op == Op::Conv { sums.rank() - 2 } else { 0 };
+        let columns = |ty: &Type| ty.shape.iter().nth_back(back).copied().unwrap_or(1);
+        let is_row = columns(operand) == columns(sums) && operand.count() == columns(sums);
         let is_whole = operand.shape == sums.shape;
         // The chip's fault with a rounding times a scalar is left to the op's own step.
         let is_scalar = operand.count() == 1;

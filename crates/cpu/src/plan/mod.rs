@@ -10,6 +10,7 @@ mod places;
 mod pooling;
 mod products;
 mod recurrent;
+mod rotary;
 mod rows;
 mod transposed;
 mod windows;
@@ -107,6 +108,9 @@ impl<'g> Planner<'g> {
     fn node(&mut self, node: &'g Node) -> Result<Vec<Place>> {
         let call = self.graph.call(node);
         let shape = self.graph.shape(node.result());
+        if let Some(place) = self.rotated(node)? {
+            return Ok(vec![place]);
+        }
         let place = match (node.op, node.op.schema().semantics) {
             (_, Semantics::Windows(windows)) => return self.windows(node, &windows(call)?),
             (_, Semantics::Reshape(_)) => self.raw(call.value("x")).and_then(|x| self.reshaped(x, shape)),

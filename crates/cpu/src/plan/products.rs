@@ -3,7 +3,7 @@
 use anekit_base::Result;
 use anekit_ir::ops::Product;
 use anekit_ir::{Call, DType, Op, Value};
-use anekit_kernels::{self as kernels, AttentionPart, Binary};
+use anekit_kernels::{self as kernels, AttentionPart, Binary, Layout};
 use smallvec::SmallVec;
 
 use super::Planner;
@@ -124,6 +124,9 @@ impl Planner<'_> {
                 views[1..].as_chunks().0.iter().map(part).collect();
             kernels::attention(pool, views[0], &parts, scale as f32, out);
         })?;
-        self.rounded(result, call.ty("query").dtype)
+        let (mut by_query, rank) = (shape.to_vec(), shape.len());
+        by_query.swap(rank - 3, rank - 2);
+        let order: Vec<usize> = (0..rank - 3).chain([rank - 2, rank - 3, rank - 1]).collect();
+        self.rounded(result.with(Layout::dense(&by_query).permuted(&order)), call.ty("query").dtype)
     }
 }

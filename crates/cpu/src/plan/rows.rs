@@ -50,8 +50,12 @@ impl Planner<'_> {
             (Op::ReduceSumSquare, _) => Reduction::SumOfSquares,
             (op, _) => return Err(Error::internal(format!("{op} has no kernel"))),
         };
-        let x = self.clean(x)?;
-        let rows = self.merge_last(&x, &call.axes()?)?;
+        let (x, mut axes) = (self.clean(x)?, call.axes()?);
+        // Where the order does not matter, that of memory saves a copy.
+        if matches!(reduction, Reduction::Max | Reduction::Min | Reduction::Peak) {
+            axes.sort_by_key(|&axis| std::cmp::Reverse(x.layout.strides[axis]));
+        }
+        let rows = self.merge_last(&x, &axes)?;
         let arithmetic = self.arithmetic_for(dtype);
         let reduced = self.compute([rows], shape, move |pool, views, out| {
             kernels::reduce(pool, arithmetic, reduction, views[0], out)

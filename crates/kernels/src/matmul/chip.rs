@@ -1,227 +1,251 @@
-//! Products with many rows in the chip's arithmetic: a tile of sums stays in registers while a strip of
-//! weights passes by.
+//! Products with many rows in the chip's arithmetic. A panel of weights stays in the first-level cache while
+//! the rows pass by. Each row's terms are sorted by the form that they need, and its zeros cost nothing.
 
 use super::packing::{ACROSS, DEPTH, Packing, pack_strip};
 use super::{Matrix, Product, piece};
-use crate::mac::{self, FAST_BOUND, Factor, WIDE_BOUND};
+use crate::mac::{self, FAST_BOUND, Factor};
 use crate::memory::Block;
-use crate::simd::{Ints, Lanes, Vector};
+use crate::simd::{Ints, Lanes, MOST_LANES, Vector};
 
-/// Strips whose sums are kept at once, so that each stretch of the left matrix serves several.
-const GROUP: usize = 4;
+/// The columns of a panel. Half a panel serves for a few last columns.
+const WIDTH: usize = 64;
+/// Panels whose sums are kept at once, so that each stretch of the left matrix serves several.
+const GROUP: usize = 2;
 
-type Stretches<'a> = &'a [[f32; DEPTH]];
+type Stretch = [f32; DEPTH];
 
-/// One pass of a strip over some rows.
-struct Pass<'a> {
-    values: Stretches<'a>,
-    thresholds: Stretches<'a>,
-    weights: &'a [f32],
-    /// A strip's width for each row: the bits of steps of the chip's accumulator.
-    sums: &'a mut [f32],
+/// The weights of one pass, in strips, and what their magnitudes mean for a row.
+struct Panel<'a> {
+    weights: &'a [f32; DEPTH * WIDTH],
+    /// For each term, the smallest magnitude but zero.
+    least: Stretch,
+    /// The largest magnitude, and the length of the longest column. NaN if any weight is.
+    peak: f32,
+    norm: f32,
+}
+
+/// The rows of the left matrix in one pass, and their results so far.
+struct Rows<'a> {
+    values: &'a [Stretch],
+    thresholds: &'a [Stretch],
+    norms: &'a [f32],
+    /// The bits of steps of the chip's accumulator.
+    sums: &'a mut [[f32; WIDTH]],
+    /// No column's magnitudes add up to more than this.
+    bounds: &'a mut [f32],
 }
 
 #[inline(always)]
 pub fn multiply<L: Lanes>(l: L, product: Product<'_>, packing: &mut Packing, out: &mut Block<'_>) {
-    let (rows, right, width) = (product.left.rows, product.right, ACROSS * L::N);
+    let (rows, right, strip) = (product.left.rows, product.right, ACROSS * L::N);
     let passes = right.rows.div_ceil(DEPTH);
     packing.left.pack::<L, true>(l, product, |row, pass| pass * rows + row);
-    let (left, strip) = (&packing.left, packing.strips.first(DEPTH * width));
+    let (left, weights) = (&packing.left, &mut packing.strips.first(DEPTH * WIDTH).as_chunks_mut().0[0]);
 
-    for group in 0..right.columns.div_ceil(GROUP * width) {
-        let columns = piece(group, GROUP * width, right.columns);
-        let strips = columns.len().div_ceil(width);
-        let (sums, bounds) = (packing.sums.first(GROUP * rows * width), packing.bounds.first(GROUP * rows));
-        sums[..strips * rows * width].fill(0.0);
+    for group in 0..right.columns.div_ceil(GROUP * WIDTH) {
+        let columns = piece(group, GROUP * WIDTH, right.columns);
+        let panels = columns.len().div_ceil(WIDTH);
+        let sums = packing.sums.first(panels * rows * WIDTH).as_chunks_mut::<WIDTH>().0;
+        let bounds = packing.bounds.first(panels * rows);
+        sums.fill([0.0; WIDTH]);
         bounds.fill(0.0);
-        let part = |pass: usize, strip: usize| {
-            [piece(pass, DEPTH, right.rows), piece(group * GROUP + strip, width, right.columns)]
+        let part = |pass: usize, panel: usize| {
+            [piece(pass, DEPTH, right.rows), piece(group * GROUP + panel, WIDTH, right.columns)]
         };
         for pass in 0..passes {
             let norms = &left.norms[pass * rows..][..rows];
             if norms.iter().all(|&norm| norm == 0.0) {
                 continue;
             }
-            for index in 0..strips {
-                let (current, next) = (part(pass, index), pass * strips + index + 1);
-                let depth = current[0].len();
-                l.enter(
-                    #[inline(always)]
-                    || pack_strip::<L, true>(l, product, current, strip),
-                );
-                let mut work = Pass {
-                    values: &left.values.as_chunks().0[pass * rows..],
-                    thresholds: &left.thresholds.as_chunks().0[pass * rows..],
-                    weights: &strip[..depth * width],
-                    sums: &mut sums[index * rows * width..][..rows * width],
+            for index in 0..panels {
+                let ([terms, own], next) = (part(pass, index), pass * panels + index + 1);
+                let width = own.len().next_multiple_of(WIDTH / 2);
+                for (at, out) in weights[..DEPTH * width].chunks_exact_mut(DEPTH * strip).enumerate() {
+                    let columns = piece(own.start / strip + at, strip, right.columns);
+                    let filled = if columns.is_empty() { 0 } else { terms.len() * strip };
+                    if filled > 0 {
+                        l.enter(
+                            #[inline(always)]
+                            || pack_strip::<L, true>(l, product, [terms.clone(), columns], out),
+                        );
+                    }
+                    out[filled..].fill(0.0);
+                }
+                let rows = Rows {
+                    values: &left.values.as_chunks().0[pass * rows..][..rows],
+                    thresholds: &left.thresholds.as_chunks().0[pass * rows..][..rows],
+                    norms,
+                    sums: &mut sums[index * rows..][..rows],
+                    bounds: &mut bounds[index * rows..][..rows],
                 };
-                let upcoming = (next < passes * strips && product.compressed.is_none()).then(|| {
-                    let [rows, columns] = part(next / strips, next % strips);
+                let upcoming = (next < passes * panels && product.compressed.is_none()).then(|| {
+                    let [rows, columns] = part(next / panels, next % panels);
                     right.with_rows(rows).with_columns(columns)
                 });
-                work.run(l, norms, &mut bounds[index * rows..][..rows], upcoming);
+                match width {
+                    WIDTH => l.enter(
+                        #[inline(always)]
+                        || rows.add::<L, WIDTH>(l, weights, upcoming),
+                    ),
+                    _ => l.enter(
+                        #[inline(always)]
+                        || rows.add::<L, { WIDTH / 2 }>(l, weights, upcoming),
+                    ),
+                }
             }
         }
         for row in 0..rows {
             product.epilogue.prefetch(l, out, row + 4..row + 5, columns.clone());
-            for (index, out) in out.row(row)[columns.clone()].chunks_mut(width).enumerate() {
+            for (index, out) in out.row(row)[columns.clone()].chunks_mut(WIDTH).enumerate() {
                 let at = index * rows + row;
-                if bounds[at] < WIDE_BOUND {
-                    for (sums, out) in
-                        sums[at * width..][..width].chunks_exact(L::N).zip(out.chunks_mut(L::N))
-                    {
-                        mac::finish(Vector::load(l, sums).bits()).store(out);
+                for (sums, out) in sums[at].chunks_exact(L::N).zip(out.chunks_mut(L::N)) {
+                    mac::finish(Vector::load(l, sums).bits()).store(out);
+                }
+                if mac::may_have_overflowed(bounds[at], bounds[at]) {
+                    for (out, column) in out.iter_mut().zip(columns.start + index * WIDTH..) {
+                        if mac::may_have_overflowed(bounds[at], *out) {
+                            *out = product.by_definition(row, column);
+                        }
                     }
-                } else {
-                    let first = columns.start + index * width;
-                    out.iter_mut()
-                        .zip(first..)
-                        .for_each(|(out, column)| *out = product.by_definition(row, column));
                 }
             }
         }
     }
 }
 
-impl Pass<'_> {
-    /// Covers the rows with tiles, and meanwhile fetches the strip that comes next.
+impl<'a> Panel<'a> {
     #[inline(always)]
-    fn run<L: Lanes>(&mut self, l: L, norms: &[f32], bounds: &mut [f32], upcoming: Option<Matrix<'_>>) {
-        let strip_norm = longest_column(l, self.weights);
-        if strip_norm == 0.0 {
+    fn new<L: Lanes, const COLUMNS: usize>(l: L, weights: &'a [f32; DEPTH * WIDTH]) -> Self {
+        let (zero, one, highest) = (Vector::splat(l, 0.0), Ints::splat(l, 1), Ints::splat(l, i32::MAX));
+        let mut panel = Self { weights, least: [0.0; DEPTH], peak: 0.0, norm: 0.0 };
+        let (mut peak, mut squares) = (zero, [zero; MOST_LANES]);
+        for first in (0..DEPTH).step_by(L::N) {
+            // Less one, the bits of the magnitudes keep their order, and zero comes last.
+            let mut square = [zero.1; MOST_LANES];
+            for (term, lanes) in (first..).zip(&mut square[..L::N]) {
+                let (mut least, mut most) = (highest, zero);
+                for (vector, squares) in squares[..COLUMNS / L::N].iter_mut().enumerate() {
+                    let w = panel.weight(l, term, vector);
+                    (least, most) = (least.min((w.bits() - one) & highest), most.max_magnitude(w));
+                    *squares = squares.add_product(w, w);
+                }
+                (*lanes, peak) = (least.as_floats().1, peak.max_magnitude(most));
+            }
+            l.transpose(&mut square);
+            let mut least = Vector::splat(l, f32::MAX).bits();
+            for &lanes in &square[..L::N] {
+                least = least.min(Vector(l, lanes).bits());
+            }
+            (least + one).as_floats().store(&mut panel.least[first..]);
+        }
+        let mut longest = zero;
+        for &squares in &squares[..COLUMNS / L::N] {
+            longest = longest.max_magnitude(squares);
+        }
+        Self { peak: largest_lane(peak), norm: largest_lane(longest).sqrt(), ..panel }
+    }
+
+    #[inline(always)]
+    fn weight<L: Lanes>(&self, l: L, term: usize, vector: usize) -> Vector<L> {
+        let strip = ACROSS * L::N;
+        Vector::load(
+            l,
+            &self.weights[(vector / ACROSS * DEPTH + term % DEPTH) * strip + vector % ACROSS * L::N..],
+        )
+    }
+
+    /// Adds the products of a row's `terms`, which has a bit for each.
+    #[inline(always)]
+    fn add<L: Lanes>(
+        &self,
+        l: L,
+        (mut terms, [values, thresholds]): (u64, [&Stretch; 2]),
+        sums: &mut [Ints<L>],
+        add: impl Fn(Factor<L>, Ints<L>, Vector<L>) -> Ints<L>,
+    ) {
+        while terms != 0 {
+            let term = terms.trailing_zeros() as usize;
+            let x = Factor {
+                nudged: Vector::splat(l, values[term]),
+                threshold: Vector::splat(l, thresholds[term]),
+            };
+            for (vector, sum) in sums.iter_mut().enumerate() {
+                *sum = add(x, *sum, self.weight(l, term, vector));
+            }
+            terms &= terms - 1;
+        }
+    }
+}
+
+/// Among floats without a sign, the order of the bits is that of the values, with NaN last.
+#[inline(always)]
+fn largest_lane<L: Lanes>(magnitudes: Vector<L>) -> f32 {
+    f32::from_bits(magnitudes.to_array().map(f32::to_bits).into_iter().max().unwrap_or(0))
+}
+
+impl Rows<'_> {
+    /// Adds the products with the first `COLUMNS` of a panel, and meanwhile fetches the one that comes next.
+    #[inline(always)]
+    fn add<L: Lanes, const COLUMNS: usize>(
+        self,
+        l: L,
+        weights: &[f32; DEPTH * WIDTH],
+        upcoming: Option<Matrix<'_>>,
+    ) {
+        let panel = Panel::new::<L, COLUMNS>(l, weights);
+        if panel.peak == 0.0 {
             return;
         }
-        let (rows, tallest) = (bounds.len(), L::REGISTERS / 4);
-        let mut lines = Lines::new(upcoming, rows.div_ceil(tallest));
-        let mut row = 0;
-        while row < rows {
-            let height = tallest.min(1 << (rows - row).ilog2());
+        let (mut lines, too_large) = (Lines::new(upcoming, self.sums.len()), FAST_BOUND / panel.peak);
+        for (row, stored) in self.sums.iter_mut().enumerate() {
             lines.fetch_share(l);
-            // By the Cauchy-Schwarz inequality, no column's magnitudes add up to more than this.
-            let (mut fast, mut idle) = (true, true);
-            for (total, norm) in bounds[row..row + height].iter_mut().zip(&norms[row..]) {
-                *total += norm * strip_norm;
-                fast &= norm * strip_norm < FAST_BOUND;
-                idle &= *norm == 0.0;
+            if self.norms[row] == 0.0 {
+                continue;
             }
-            match height {
-                _ if idle => {}
-                8 if tallest == 8 => self.tile::<L, 8>(l, fast, row),
-                4 => self.tile::<L, 4>(l, fast, row),
-                2 => self.tile::<L, 2>(l, fast, row),
-                _ => self.tile::<L, 1>(l, fast, row),
+            // The Cauchy-Schwarz inequality.
+            self.bounds[row] += self.norms[row] * panel.norm;
+            let factors @ [values, thresholds] = [&self.values[row], &self.thresholds[row]];
+            let (mut zeros, mut large, mut whole) = (0, 0, 0);
+            for first in (0..DEPTH).step_by(L::N) {
+                let (x, least) = (Vector::load(l, &values[first..]), Vector::load(l, &panel.least[first..]));
+                zeros |= x.equals(x.all(0.0)).bits() << first;
+                whole |= least.at_least(Vector::load(l, &thresholds[first..])).bits() << first;
             }
-            row += height;
-        }
-    }
-
-    #[inline(always)]
-    fn tile<L: Lanes, const ROWS: usize>(&mut self, l: L, fast: bool, row: usize) {
-        let (values, thresholds) = (&self.values[row..][..ROWS], &self.thresholds[row..][..ROWS]);
-        let (weights, sums) = (self.weights, &mut self.sums[row * ACROSS * L::N..][..ROWS * ACROSS * L::N]);
-        match fast {
-            true => l.enter(
+            if self.norms[row] >= too_large {
+                for first in (0..DEPTH).step_by(L::N) {
+                    let x = Vector::load(l, &values[first..]);
+                    large |= x.abs().at_least(x.all(too_large)).bits() << first;
+                }
+            }
+            let small = !zeros & !large;
+            let mut sums = [mac::single_zero(l, small.count_ones()); MOST_LANES];
+            let sums = &mut sums[..COLUMNS / L::N];
+            panel.add(
+                l,
+                (small & whole, factors),
+                sums,
                 #[inline(always)]
-                move || fast_tile::<L, ROWS>(l, values, thresholds, weights, sums),
-            ),
-            false => l.enter(
+                |x, sum, w| x.add_single_whole(sum, w),
+            );
+            panel.add(
+                l,
+                (small & !whole, factors),
+                sums,
                 #[inline(always)]
-                move || wide_tile::<L, ROWS>(l, values, thresholds, weights, sums),
-            ),
-        }
-    }
-}
-
-/// A strip's rows, each with its number.
-#[inline(always)]
-fn rows_of<L: Lanes>(l: L, strip: &[f32]) -> impl Iterator<Item = (usize, [Vector<L>; ACROSS])> {
-    (0..DEPTH).zip(strip.chunks_exact(ACROSS * L::N)).map(
-        #[inline(always)]
-        move |(k, row)| (k, [Vector::load(l, row), Vector::load(l, &row[L::N..])]),
-    )
-}
-
-/// The length of a strip's longest column; NaN if any entry is.
-#[inline(always)]
-fn longest_column<L: Lanes>(l: L, strip: &[f32]) -> f32 {
-    let mut squares = [Vector::splat(l, 0.0); ACROSS];
-    for (_, row) in rows_of(l, strip) {
-        for (squares, w) in squares.iter_mut().zip(row) {
-            *squares = squares.add_product(w, w);
-        }
-    }
-    // Among floats without a sign, the order of the bits is that of the values, with NaN last.
-    let longest = squares[0].max_or_nan(squares[1]).abs().to_array().map(f32::to_bits).into_iter().max();
-    f32::from_bits(longest.unwrap_or(0)).sqrt()
-}
-
-/// Folds the weights into a tile of sums, then hands each sum over with its place.
-#[inline(always)]
-fn sweep<L: Lanes, Sum: Copy, const ROWS: usize>(
-    l: L,
-    weights: &[f32],
-    (zero, sums): (Sum, &mut [f32]),
-    add: impl Fn(Sum, usize, usize, Vector<L>) -> Sum,
-    merge: impl Fn(Sum, Vector<L>) -> Vector<L>,
-) {
-    let mut tile = [[zero; ACROSS]; ROWS];
-    for (k, weights) in rows_of(l, weights) {
-        for (row, sums) in tile.iter_mut().enumerate() {
-            for (sum, w) in sums.iter_mut().zip(weights) {
-                *sum = add(*sum, row, k, w);
+                |x, sum, w| x.add_single(sum, w),
+            );
+            panel.add(
+                l,
+                (large, factors),
+                sums,
+                #[inline(always)]
+                |x, sum, w| x.add_wide(sum, w),
+            );
+            for (&sum, stored) in sums.iter().zip(stored.chunks_exact_mut(L::N)) {
+                (sum + Vector::load(l, stored).bits()).as_floats().store(stored);
             }
         }
     }
-    let sums = &mut sums[..ROWS * ACROSS * L::N];
-    for (at, &sum) in tile.as_flattened().iter().enumerate() {
-        let stored = &mut sums[at * L::N..][..L::N];
-        merge(sum, Vector::load(l, stored)).store(stored);
-    }
-}
-
-#[inline(always)]
-fn factor<L: Lanes>(l: L, value: f32, threshold: f32) -> Factor<L> {
-    Factor { nudged: Vector::splat(l, value), threshold: Vector::splat(l, threshold) }
-}
-
-#[inline(always)]
-fn fast_tile<L: Lanes, const ROWS: usize>(
-    l: L,
-    values: Stretches<'_>,
-    thresholds: Stretches<'_>,
-    weights: &[f32],
-    sums: &mut [f32],
-) {
-    let (values, thresholds) = (&values[..ROWS], &thresholds[..ROWS]);
-    sweep::<L, _, ROWS>(
-        l,
-        weights,
-        (mac::fast_zero(l), sums),
-        #[inline(always)]
-        |sum, row, k, w| factor(l, values[row][k], thresholds[row][k]).add_fast(sum, w),
-        #[inline(always)]
-        |sum, stored| (mac::fast_steps(sum) + stored.bits()).as_floats(),
-    );
-}
-
-#[inline(always)]
-fn wide_tile<L: Lanes, const ROWS: usize>(
-    l: L,
-    values: Stretches<'_>,
-    thresholds: Stretches<'_>,
-    weights: &[f32],
-    sums: &mut [f32],
-) {
-    let (values, thresholds) = (&values[..ROWS], &thresholds[..ROWS]);
-    sweep::<L, _, ROWS>(
-        l,
-        weights,
-        (Ints::splat(l, 0), sums),
-        #[inline(always)]
-        |sum, row, k, w| factor(l, values[row][k], thresholds[row][k]).add_wide(sum, w),
-        #[inline(always)]
-        |sum, stored| (sum + stored.bits()).as_floats(),
-    );
 }
 
 /// The cache lines of a part of the right matrix, to be fetched a few runs at a time.

@@ -3,7 +3,7 @@
 
 use super::Product;
 use super::packing::{DEPTH, Packing};
-use crate::mac::{self, FAST_BOUND, Factor, WIDE_BOUND};
+use crate::mac::{self, FAST_BOUND, Factor};
 use crate::memory::Block;
 use crate::simd::{Ints, Lanes, MOST_LANES, Run, Vector};
 use crate::{Elements, Format};
@@ -138,19 +138,18 @@ pub fn multiply_columns<L: Lanes, const CHIP: bool, C: Column>(
             let packed = row * passes * DEPTH..(row + 1) * passes * DEPTH;
             let values = packing.left.values[packed.clone()].as_chunks().0;
             let thresholds = if CHIP { packing.left.thresholds[packed].as_chunks().0 } else { values };
-            let mut doubtful = 0u32;
+            let mut bounds = [0.0; MOST_LANES];
             for (index, sum) in sums[..count].iter_mut().enumerate() {
-                let (lanes, is_safe) =
+                let (lanes, bound) =
                     lane_sums::<L, CHIP>(l, Row { values, thresholds }, column(first + index));
-                *sum = lanes.1;
-                doubtful |= u32::from(!is_safe) << index;
+                (*sum, bounds[index]) = (lanes.1, bound);
             }
             let out = &mut out.row(row)[first..first + count];
             add_lanes::<L, CHIP>(l, sums).store(out);
-            while doubtful != 0 {
-                let index = doubtful.trailing_zeros() as usize;
-                out[index] = product.by_definition(row, first + index);
-                doubtful &= doubtful - 1;
+            for (index, out) in out.iter_mut().enumerate() {
+                if CHIP && mac::may_have_overflowed(bounds[index], *out) {
+                    *out = product.by_definition(row, first + index);
+                }
             }
         }
     }
@@ -168,9 +167,9 @@ fn add_lanes<L: Lanes, const CHIP: bool>(l: L, mut sums: [L::F32; MOST_LANES]) -
     if CHIP { mac::finish(total.bits()) } else { total }
 }
 
-/// A vector whose lanes add up to the column's sum, and whether that sum is sure not to overflow.
+/// A vector whose lanes add up to the column's sum, and for the chip a bound on its products' magnitudes.
 #[inline(always)]
-fn lane_sums<L: Lanes, const CHIP: bool>(l: L, x: Row<'_>, column: impl Column) -> (Vector<L>, bool) {
+fn lane_sums<L: Lanes, const CHIP: bool>(l: L, x: Row<'_>, column: impl Column) -> (Vector<L>, f32) {
     let ((chunks, has_rest), zero) = (column.chunks(), Vector::splat(l, 0.0));
     let mut partials = [Partial { sum: if CHIP { mac::fast_zero(l) } else { zero }, bound: zero }; CHAINS];
     let chains = CHAINS.min(CHUNK / L::N);
@@ -195,17 +194,17 @@ fn lane_sums<L: Lanes, const CHIP: bool>(l: L, x: Row<'_>, column: impl Column) 
         );
     }
     if !CHIP {
-        return (total.sum * zero.all(column.scale()), true);
+        return (total.sum * zero.all(column.scale()), 0.0);
     }
     if zero.all(FAST_BOUND).at_least(total.bound).all() {
-        return (mac::fast_steps(total.sum).as_floats(), true);
+        return (mac::fast_steps(total.sum).as_floats(), FAST_BOUND * L::N as f32);
     }
-    let is_safe = total.bound.sum() < WIDE_BOUND;
+    let bound = total.bound.sum();
     let steps = l.enter(
         #[inline(always)]
         move || wide_steps(l, x, column),
     );
-    (steps.as_floats(), is_safe)
+    (steps.as_floats(), bound)
 }
 
 #[inline(always)]

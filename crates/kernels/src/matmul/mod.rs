@@ -12,6 +12,7 @@ mod tests;
 use std::ops::Range;
 
 pub use self::compressed::{Codec, Compressed};
+use self::packing::DEPTH;
 pub(crate) use self::packing::{ACROSS, Packing};
 use self::shares::Shares;
 use crate::memory::{Block, Shared};
@@ -159,10 +160,11 @@ impl<'a> Product<'a> {
             (_, true, Arithmetic::Float) => {
                 with_lanes!(simd, |l| dots::multiply::<_, false>(l, self, packing, out))
             }
-            (_, true, Arithmetic::Chip) => {
+            // Short columns, such as a cache's keys, are not worth a dot product for each row.
+            (_, true, Arithmetic::Chip) if self.left.rows == 1 || self.right.rows > 2 * DEPTH => {
                 with_lanes!(simd, |l| dots::multiply::<_, true>(l, self, packing, out))
             }
-            (_, false, Arithmetic::Chip) => with_lanes!(simd, |l| chip::multiply(l, self, packing, out)),
+            (_, _, Arithmetic::Chip) => with_lanes!(simd, |l| chip::multiply(l, self, packing, out)),
             // It finishes each tile as it goes.
             (_, false, Arithmetic::Float) => {
                 return with_lanes!(simd, |l| floats::multiply(l, simd, self, packing, out));

@@ -41,6 +41,8 @@ pub(crate) trait Lanes: Isa {
     fn fused(self, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32;
     /// [`Lanes::fused`] in the lanes of `mask`, `sum` in the others. `x` must be finite.
     fn fused_where(self, mask: Self::M32, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32;
+    /// A bit for each lane, from the lowest.
+    fn mask_bits(self, mask: Self::M32) -> u32;
     /// Transposes the square in the first `N` vectors.
     fn transpose(self, rows: &mut [Self::F32; MOST_LANES]);
     /// Asks for the cache line at an address, which need not be valid.
@@ -66,11 +68,14 @@ pub(crate) enum Simd {
 impl Simd {
     /// What this processor has, fastest first.
     pub fn available() -> Vec<Self> {
+        // The kernels are built with these too, which a virtual machine could hide.
+        #[cfg(target_arch = "x86_64")]
+        let has_rest = is_x86_feature_detected!("bmi1") && is_x86_feature_detected!("popcnt");
         let sets = [
             #[cfg(target_arch = "x86_64")]
-            isa::Avx512Isa::new().map(Self::Avx512),
+            isa::Avx512Isa::new().filter(|_| has_rest).map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
-            isa::Avx2Isa::new().map(Self::Avx2),
+            isa::Avx2Isa::new().filter(|_| has_rest).map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
             isa::ArmNeonIsa::new().map(Self::Neon),
             Some(Self::Portable(isa::GenericIsa::new())),

@@ -68,6 +68,12 @@ impl Lanes for ArmNeonIsa {
     }
 
     #[inline(always)]
+    fn mask_bits(self, mask: Self::M32) -> u32 {
+        // SAFETY: `self` proves NEON, and the array has the four lanes that are read.
+        unsafe { vaddvq_u32(vandq_u32(mask, vld1q_u32([1, 2, 4, 8].as_ptr()))) }
+    }
+
+    #[inline(always)]
     fn transpose(self, rows: &mut [Self::F32; MOST_LANES]) {
         // SAFETY: `self` proves NEON.
         unsafe {

@@ -56,6 +56,10 @@ impl Lanes for GenericIsa {
         self.f32().select(self.fused(x, y, sum), sum, mask)
     }
 
+    fn mask_bits(self, mask: Self::M32) -> u32 {
+        (0..).zip(rten_simd::Mask::to_array(mask)).map(|(lane, is_set)| u32::from(is_set) << lane).sum()
+    }
+
     fn transpose(self, rows: &mut [Four; MOST_LANES]) {
         let old = *rows;
         (0..Self::N).for_each(|row| rows[row] = each(|lane| old[lane].to_array()[row]));

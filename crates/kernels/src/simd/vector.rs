@@ -208,6 +208,11 @@ impl<L: Lanes> Ints<L> {
     }
 
     #[inline(always)]
+    pub fn min(self, other: Self) -> Self {
+        Self(self.0, self.0.i32().min(self.1, other.1))
+    }
+
+    #[inline(always)]
     pub fn exceeds(self, other: Self) -> Mask<L> {
         Mask(self.0, self.0.i32().gt(self.1, other.1))
     }
@@ -234,6 +239,12 @@ impl<L: Lanes> Mask<L> {
     #[inline(always)]
     pub fn select_ints(self, set: Ints<L>, clear: Ints<L>) -> Ints<L> {
         Ints(self.0, self.0.i32().select(set.1, clear.1, self.1))
+    }
+
+    /// A bit for each lane, from the lowest.
+    #[inline(always)]
+    pub fn bits(self) -> u64 {
+        self.0.mask_bits(self.1).into()
     }
 
     #[inline(always)]
@@ -264,7 +275,14 @@ impl<'a> From<&'a [f32]> for Run<'a> {
     }
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    /// The run itself, if it is aligned fp32 without gaps.
+    #[inline(always)]
+    pub fn as_floats(self) -> Option<&'a [f32]> {
+        let is_plain = self.stride == 1 && self.elements.format == Format::F32;
+        if is_plain { bytemuck::try_cast_slice(&self.elements.bytes[..4 * self.len]).ok() } else { None }
+    }
+
     #[inline(always)]
     pub fn get(self, position: usize) -> f32 {
         self.elements.get(position * self.stride)

@@ -39,7 +39,7 @@ impl Lanes for Avx512Isa {
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,f16c")]
+        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,f16c,bmi1,popcnt")]
         #[inline(never)]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
@@ -95,6 +95,11 @@ impl Lanes for Avx512Isa {
     }
 
     #[inline(always)]
+    fn mask_bits(self, mask: Self::M32) -> u32 {
+        mask.into()
+    }
+
+    #[inline(always)]
     fn transpose(self, rows: &mut [Self::F32; MOST_LANES]) {
         // SAFETY: `self` proves AVX-512.
         unsafe {
@@ -138,7 +143,7 @@ impl Lanes for Avx2Isa {
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c")]
+        #[target_feature(enable = "avx2,fma,f16c,bmi1,popcnt")]
         #[inline(never)]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
@@ -195,6 +200,12 @@ impl Lanes for Avx2Isa {
             unsafe { _mm256_and_ps(std::mem::transmute::<Self::M32, __m256>(mask), y.0) }.into(),
             sum,
         )
+    }
+
+    #[inline(always)]
+    fn mask_bits(self, mask: Self::M32) -> u32 {
+        // SAFETY: `self` proves AVX2, whose masks are vectors.
+        unsafe { _mm256_movemask_ps(std::mem::transmute::<Self::M32, __m256>(mask)) as u32 }
     }
 
     #[inline(always)]

@@ -1,5 +1,6 @@
 //! Feeds texts through an encoder's functions, which are loaded when first needed.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anekit_base::{Error, ErrorKind, Result};
@@ -15,12 +16,15 @@ use super::spec::{HEAD_FUNCTION, HEAD_ROWS, Spec, layers_function};
 /// On the chip each loaded program holds a copy of the weights. Beyond one, they may take this much.
 const MOST_LOADED_BYTES: usize = 512 << 20;
 
+/// A vector for each text of a row.
+type Pooled = Vec<Vec<f32>>;
+
 pub struct Runner {
     session: Session,
     pub spec: Spec,
     tables: Vec<Tensor>,
-    /// By bucket, with the most recently used last.
-    loaded: Vec<(usize, Call)>,
+    /// By bucket, with the most recently used last. A bucket's calls share its programs.
+    loaded: Vec<(usize, Vec<Call>)>,
     head: Option<Call>,
     /// The time spent loading programs so far.
     pub loading: Duration,
@@ -42,10 +46,14 @@ impl Runner {
         // A tokenizer that adds no special tokens gives none for an empty text, which pools to zeros.
         let filled: Vec<usize> = (0..texts.len()).filter(|&text| !texts[text].ids.is_empty()).collect();
         let lengths: Vec<usize> = filled.iter().map(|&text| texts[text].ids.len()).collect();
-        for mut row in packing::pack(&lengths, &self.spec.buckets, self.spec.width) {
-            row.texts.iter_mut().for_each(|text| *text = filled[*text]);
-            self.load_layers(row.bucket)?;
-            self.run_row(&row, texts, skipped, &mut results)?;
+        let mut rows = packing::pack(&lengths, &self.spec.buckets, self.spec.width);
+        rows.iter_mut().flat_map(|row| &mut row.texts).for_each(|text| *text = filled[*text]);
+        for rows in rows.chunk_by(|a, b| a.bucket == b.bucket) {
+            let pooled = self.run_rows(rows, texts, skipped)?.into_iter().flatten();
+            rows.iter()
+                .flat_map(|row| &row.texts)
+                .zip(pooled)
+                .for_each(|(&text, pooled)| results[text] = pooled);
         }
         if let Some(width) = self.spec.head_width {
             results.chunks_mut(HEAD_ROWS).try_for_each(|vectors| self.run_head(vectors, width))?;
@@ -75,24 +83,52 @@ impl Runner {
         Ok(call)
     }
 
-    /// Makes this bucket's call the last of those that are loaded.
-    fn load_layers(&mut self, bucket: usize) -> Result<()> {
-        if let Some(position) = self.loaded.iter().position(|(loaded, _)| *loaded == bucket) {
-            self.loaded[position..].rotate_left(1);
-            return Ok(());
-        }
+    /// Makes this bucket the last of those that are loaded, with at least `count` calls.
+    fn load_layers(&mut self, bucket: usize, count: usize) -> Result<()> {
+        let mut calls = match self.loaded.iter().position(|(loaded, _)| *loaded == bucket) {
+            Some(position) => self.loaded.remove(position).1,
+            None => Vec::new(),
+        };
         if self.loaded.len() > MOST_LOADED_BYTES / self.spec.weight_bytes.max(1) {
             self.loaded.remove(0);
         }
         let tokens = [bucket, self.spec.width];
         let ports = [(port::EMBEDDED, tokens), (port::MASK, [bucket; 2]), (port::HIDDEN, tokens)];
-        let call = self.load(&layers_function(bucket), &ports)?;
-        self.loaded.push((bucket, call));
+        while calls.len() < count {
+            calls.push(self.load(&layers_function(bucket), &ports)?);
+        }
+        self.loaded.push((bucket, calls));
         Ok(())
     }
 
-    fn run_row(&self, row: &Row, texts: &[Framed], skipped: usize, results: &mut [Vec<f32>]) -> Result<()> {
-        let (call, width) = (&self.loaded.last().expect("it was just loaded").1, self.spec.width);
+    /// Runs rows of one bucket. On the processor each thread takes whole rows, while there are enough for all.
+    fn run_rows(&mut self, rows: &[Row], texts: &[Framed], skipped: usize) -> Result<Vec<Pooled>> {
+        let processor = self.session.device().as_processor().cloned();
+        let threads = processor.as_ref().map_or(1, |processor| processor.with_pool(|pool| pool.threads()));
+        // Threads that share a row are not twice as fast as one, so a last round may be half empty.
+        let left_over = Some(rows.len() % threads).filter(|rest| 2 * rest <= threads).unwrap_or(0);
+        let whole = if threads > 1 { rows.len() - left_over } else { 0 };
+        self.load_layers(rows[0].bucket, whole.clamp(1, threads))?;
+        let calls = &self.loaded.last().expect("it was just loaded").1;
+        let mut outcomes = vec![Ok(Vec::new()); whole];
+        if let Some(processor) = processor {
+            let waiting = Mutex::new(rows.iter().zip(&mut outcomes));
+            let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
+            processor.side_by_side(calls.iter().take(whole), |call| {
+                for (row, outcome) in std::iter::from_fn(next) {
+                    *outcome = self.run_row(call, row, texts, skipped);
+                }
+            });
+        }
+        outcomes
+            .into_iter()
+            .chain(rows[whole..].iter().map(|row| self.run_row(&calls[0], row, texts, skipped)))
+            .collect()
+    }
+
+    fn run_row(&self, call: &Call, row: &Row, texts: &[Framed], skipped: usize) -> Result<Pooled> {
+        let (width, mut results) =
+            (self.spec.width, vec![vec![0.0; self.spec.pooled_width()]; row.texts.len()]);
         let (embedded, mask) = (call.port(port::EMBEDDED)?, call.port(port::MASK)?);
         let (mut token, mut visible, mut next) = (vec![0.0; width], vec![0.0; row.bucket], 0);
         let write = |place: usize, token: &[f32], visible: &[f32]| {
@@ -112,18 +148,18 @@ impl Runner {
         call.run()?;
 
         let (hidden, mut places, mut tokens) = (call.port(port::HIDDEN)?, 0.., Vec::new());
-        for &text in &row.texts {
+        for (&text, result) in row.texts.iter().zip(&mut results) {
             tokens.resize(texts[text].ids.len() * width, 0.0);
             tokens
                 .chunks_exact_mut(width)
                 .zip(&mut places)
                 .for_each(|(token, place)| hidden.read_row(place, token));
             check_finite(&tokens)?;
-            for (pooling, out) in self.spec.pooling.iter().zip(results[text].chunks_exact_mut(width)) {
+            for (pooling, out) in self.spec.pooling.iter().zip(result.chunks_exact_mut(width)) {
                 pooling.apply(&tokens, skipped, out);
             }
         }
-        Ok(())
+        Ok(results)
     }
 
     /// For each token, its row in each table.

@@ -37,6 +37,10 @@ pub trait Device: Send + Sync {
     /// Fails if the device refuses the program. `peak` names the output that reports overflow; a
     /// program without one is run as is.
     fn compile(&self, source: &Source, peak: Option<&str>) -> Result<Box<dyn Compiled>>;
+    /// The processor, if this is it and its programs may run [side by side](Processor::side_by_side).
+    fn as_processor(&self) -> Option<&Processor> {
+        None
+    }
     /// Zeroed memory that this device's programs read and write in place.
     fn allocate(&self, layout: &PortLayout) -> Result<Box<dyn Memory>>;
 }

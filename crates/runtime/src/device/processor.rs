@@ -1,5 +1,6 @@
 //! The `cpu` and `sim` devices: one executor with two kinds of arithmetic.
 
+use std::cell::RefCell;
 use std::path::Path;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -25,9 +26,16 @@ type Job = (Arc<Bound>, Fences, Completion);
 /// What the processor's devices share: its threads, and each weight file's one mapping.
 struct Resources {
     machine: Mutex<Machine>,
+    /// Machines of one thread, for [`Processor::side_by_side`].
+    spare_machines: Mutex<Vec<Machine>>,
     weights: WeightFiles,
     /// The thread that works off queued evaluations ends when this is dropped.
     queue: OnceLock<Sender<Job>>,
+}
+
+thread_local! {
+    /// What this thread runs programs on, in place of the processor's machine.
+    static OWN_MACHINE: RefCell<Option<Machine>> = const { RefCell::new(None) };
 }
 
 #[derive(Clone)]
@@ -41,7 +49,8 @@ impl Processor {
     /// The `cpu` device.
     pub fn new(threads: usize) -> Self {
         let machine = Mutex::new(Machine::new(threads));
-        let resources = Resources { machine, weights: WeightFiles::default(), queue: OnceLock::new() };
+        let (spare_machines, weights, queue) = Default::default();
+        let resources = Resources { machine, spare_machines, weights, queue };
         Self { resources: Arc::new(resources), chip: None, recorder: None }
     }
 
@@ -56,7 +65,30 @@ impl Processor {
 
     /// Lends the threads, once no program is running on them.
     pub fn with_pool<R>(&self, work: impl FnOnce(&mut anekit_cpu::Pool) -> R) -> R {
-        work(lock(&self.resources.machine).pool())
+        self.with_machine(|machine| work(machine.pool()))
+    }
+
+    /// Shares `items` among the threads, each of which runs its programs alone. With enough items that is
+    /// faster than dividing each program, as no thread waits for another. `work` must not queue programs.
+    pub fn side_by_side<T>(&self, items: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+        struct Loan<'a>(&'a Mutex<Vec<Machine>>);
+        impl Drop for Loan<'_> {
+            fn drop(&mut self) {
+                lock(self.0).extend(OWN_MACHINE.take());
+            }
+        }
+        lock(&self.resources.machine).pool().each(items, |_, item| {
+            let loan = Loan(&self.resources.spare_machines);
+            OWN_MACHINE.set(Some(lock(loan.0).pop().unwrap_or_else(|| Machine::new(1))));
+            work(item);
+        });
+    }
+
+    fn with_machine<R>(&self, work: impl FnOnce(&mut Machine) -> R) -> R {
+        OWN_MACHINE.with_borrow_mut(|own| match own {
+            Some(machine) => work(machine),
+            None => work(&mut lock(&self.resources.machine)),
+        })
     }
 
     pub fn read_model(&self, path: &Path, options: &ReadOptions) -> Result<Graph> {
@@ -80,23 +112,24 @@ impl Processor {
         observer: &mut Observer<'_>,
         finish: impl FnOnce(&mut Machine) -> Result<()>,
     ) -> Result<()> {
-        let mut machine = lock(&self.resources.machine);
-        {
-            let memories: SmallVec<[_; 16]> = inputs.iter().map(Buffer::for_device).collect();
-            // The executor reads the usual padding, and a buffer on the engine may have moved to another.
-            let mut copies: SmallVec<[Option<Heap>; 16]> = SmallVec::new();
-            for (memory, usual) in memories.iter().zip(inputs.iter().map(Buffer::layout)) {
-                copies.push(
-                    (memory.layout() != *usual).then(|| Heap::copy_of(&***memory, *usual)).transpose()?,
-                );
+        self.with_machine(|machine| {
+            {
+                let memories: SmallVec<[_; 16]> = inputs.iter().map(Buffer::for_device).collect();
+                // The executor reads the usual padding, and a buffer on the engine may have moved to another.
+                let mut copies: SmallVec<[Option<Heap>; 16]> = SmallVec::new();
+                for (memory, usual) in memories.iter().zip(inputs.iter().map(Buffer::layout)) {
+                    copies.push(
+                        (memory.layout() != *usual).then(|| Heap::copy_of(&***memory, *usual)).transpose()?,
+                    );
+                }
+                let both = memories.iter().zip(&copies);
+                let bytes: SmallVec<[&[u8]; 16]> = both
+                    .map(|(memory, copy)| copy.as_ref().map_or_else(|| memory.bytes(), Heap::bytes))
+                    .collect();
+                executable.run(machine, &bytes, observer)?;
             }
-            let both = memories.iter().zip(&copies);
-            let bytes: SmallVec<[&[u8]; 16]> = both
-                .map(|(memory, copy)| copy.as_ref().map_or_else(|| memory.bytes(), Heap::bytes))
-                .collect();
-            executable.run(&mut machine, &bytes, observer)?;
-        }
-        finish(&mut machine)
+            finish(machine)
+        })
     }
 }
 
@@ -116,6 +149,11 @@ impl Device for Processor {
             return Err(Error::new(ErrorKind::Refused, cause, remedy));
         }
         Ok(Box::new(Accepted { device: self.clone(), graph, peak: peak.map(str::to_owned) }))
+    }
+
+    fn as_processor(&self) -> Option<&Processor> {
+        // A recorder must see the runs in one order.
+        self.recorder.is_none().then_some(self)
     }
 
     fn allocate(&self, layout: &PortLayout) -> Result<Box<dyn Memory>> {
@@ -138,7 +176,7 @@ impl Compiled for Accepted {
         } else {
             Executable::new(graph, mode)
         }?;
-        lock(&self.device.resources.machine).prepare(&executable)?;
+        self.device.with_machine(|machine| machine.prepare(&executable))?;
         let (inputs, outputs) =
             (PortInfo::sorted(graph, graph.inputs()), PortInfo::sorted(graph, graph.outputs()));
         Ok(Arc::new(Planned {
