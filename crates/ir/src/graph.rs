@@ -150,8 +150,14 @@ impl Graph {
     }
 
     /// Drops the nodes that no output depends on. Values keep their numbers.
-    pub fn pruned(mut self) -> Self {
+    pub fn pruned(self) -> Self {
+        self.pruned_keeping(&[])
+    }
+
+    /// [`Graph::pruned`], as if `values` were outputs too.
+    pub(crate) fn pruned_keeping(mut self, values: &[Value]) -> Self {
         let mut needed = vec![false; self.value_count()];
+        values.iter().for_each(|value| needed[value.index()] = true);
         self.outputs.iter().for_each(|port| needed[port.value.index()] = true);
         let mut kept = Vec::with_capacity(self.nodes.len());
         while let Some(node) = self.nodes.pop() {

@@ -71,12 +71,17 @@ impl<'g> Rewriter<'g> {
     }
 
     /// Gives the new graph the old one's outputs, and drops what they do not need.
-    pub fn finish(mut self) -> Result<Graph> {
+    pub fn finish(self) -> Result<Graph> {
+        self.finish_keeping(&[])
+    }
+
+    /// [`Rewriter::finish`], but these new values stay even if no output needs them.
+    pub fn finish_keeping(mut self, values: &[Value]) -> Result<Graph> {
         for port in self.old.outputs() {
             let value = self.get(port.value);
             self.new.output(&port.name, value)?;
         }
-        Ok(self.new.finish().pruned())
+        Ok(self.new.finish().pruned_keeping(values))
     }
 }
 

@@ -8,6 +8,7 @@ mod fusion;
 mod gradients;
 mod known_faults;
 mod lowering;
+mod masks;
 mod onnx;
 mod ops;
 mod probes;

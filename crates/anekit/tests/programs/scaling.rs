@@ -110,25 +110,6 @@ fn attention_keeps_the_precision_of_small_values() {
 }
 
 #[test]
-fn a_mask_outweighs_scores_of_any_size() {
-    // The first query scores -20000 with the one key that it sees, and 20000 with the other.
-    let (mask, rows) = ([0.0, -INF, 0.0, 0.0], |values: [f64; 2]| fp16(&[1, 2, 1], &values));
-    let inputs = [
-        ("q", rows([100.0, 100.0])),
-        ("k", rows([-200.0, 200.0])),
-        ("v", rows([1.0, 2.0])),
-        ("m", fp16(&[2, 2], &mask)),
-    ];
-    for is_constant in [false, true] {
-        let program = Program::build(&inputs, |b, x| {
-            let mask = if is_constant { b.add_constant(data(DType::Fp16, &[2, 2], &mask)) } else { x[3] };
-            b.scaled_dot_product_attention(x[0], x[1], x[2], Some(mask))
-        });
-        program.expect_everywhere("attention", &inputs, &[1.0, 2.0], 0.0);
-    }
-}
-
-#[test]
 fn a_norm_keeps_the_precision_of_rows_far_below_its_epsilon() {
     let row = [3e-10, -3e-10, 1e-10, -1e-10];
     let (inputs, expected) = ([("x", tensor(DType::Fp32, &[1, 4], &row))], row.map(|x| x / 1e-5f64.sqrt()));

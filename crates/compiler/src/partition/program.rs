@@ -8,7 +8,7 @@ use anekit_ir::{Builder, Constant, DType, Graph, Node, Op, Rewriter, Shape, Type
 
 use super::Crossing;
 use super::placement::Stage;
-use crate::passes::retyped_operands;
+use crate::passes::{self, retyped_operands};
 use crate::{Placement, Step};
 
 /// Leading axes of extent 1 change nothing in a buffer.
@@ -108,13 +108,7 @@ fn converted(builder: &mut Builder, value: Value, dtype: DType) -> Result<Value>
 
 fn raise_peak(builder: &mut Builder, peak: Option<Value>, value: Value) -> Result<Value> {
     let value = builder.reshaped(value, &port_shape(builder.shape(value)))?;
-    let axes: Vec<isize> =
-        (0..).zip(builder.shape(value)).filter(|(_, extent)| **extent > 1).map(|(axis, _)| axis).collect();
-    let mut own = builder.abs(value)?;
-    if !axes.is_empty() {
-        own = builder.reduce_max(own, &axes, true)?;
-    }
-    let own = builder.reshaped(own, &[1; 4])?;
+    let own = passes::peak(builder, value)?;
     peak.map_or(Ok(own), |peak| builder.maximum(peak, own))
 }
 

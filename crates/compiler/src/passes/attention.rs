@@ -6,8 +6,6 @@
 use anekit_base::Result;
 use anekit_ir::{Builder, Call, Graph, Op, Rewriter, Value, rewrite};
 
-use super::masks::{finite_mask, firm_mask};
-
 /// The longest softmax that every chip takes.
 const MOST_SCORES: usize = 16384;
 
@@ -16,10 +14,11 @@ struct Part {
     keys: Value,
     values: Value,
     mask: Option<Value>,
-    /// What the scores are multiplied with first: see [`firm_mask`].
-    keeps: Option<Value>,
     len: usize,
 }
+
+/// Gives what a part's scores become under its mask.
+type Masking<'a> = dyn FnMut(&mut Builder, Value, Option<Value>) -> Result<Value> + 'a;
 
 /// Attention over some of the parts alone.
 struct Partial {
@@ -29,26 +28,21 @@ struct Partial {
 }
 
 /// Decomposes a canonical graph's attention alone, so that each of its products can be scaled.
+/// Masks are added as they are, so the result must be made canonical again for a chip.
 pub fn split_attention(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |rewriter, node| {
         if node.op != Op::Attention {
             return Ok(None);
         }
-        let call = graph.call(node);
-        let masks = rewriter.get_all(call.values("masks"));
-        let masks: Vec<Value> =
-            masks.into_iter().map(|mask| finite_mask(&mut rewriter.new, mask)).collect::<Result<_>>()?;
-        decompose(rewriter, call, &masks, false, &mut Vec::new()).map(super::one)
+        let mut add = |b: &mut Builder, scores, mask: Option<Value>| {
+            mask.map_or(Ok(scores), |mask| b.add(scores, mask))
+        };
+        decompose(rewriter, graph.call(node), &mut add).map(super::one)
     })
 }
 
-pub fn decompose(
-    rewriter: &mut Rewriter<'_>,
-    call: Call<'_>,
-    masks: &[Value],
-    has_large_scores: bool,
-    watched: &mut Vec<Value>,
-) -> Result<Value> {
+pub fn decompose(rewriter: &mut Rewriter<'_>, call: Call<'_>, masking: &mut Masking<'_>) -> Result<Value> {
+    let masks = rewriter.get_all(call.values("masks"));
     let query = rewriter.get(call.value("query"));
     let (keys, values) = (rewriter.get_all(call.values("keys")), rewriter.get_all(call.values("values")));
     let builder = &mut rewriter.new;
@@ -56,11 +50,7 @@ pub fn decompose(
 
     let mut groups: Vec<Vec<Part>> = Vec::new();
     for (index, (keys, values)) in keys.into_iter().zip(values).enumerate() {
-        let mut part =
-            Part { keys, values, mask: masks.get(index).copied(), keeps: None, len: builder.shape(keys)[2] };
-        if let Some(mask) = part.mask.filter(|_| has_large_scores) {
-            [part.keeps, part.mask] = firm_mask(builder, mask)?.map(Some);
-        }
+        let part = Part { keys, values, mask: masks.get(index).copied(), len: builder.shape(keys)[2] };
         match groups.last_mut() {
             Some(group) if group.iter().map(|part| part.len).sum::<usize>() + part.len <= MOST_SCORES => {
                 group.push(part)
@@ -73,28 +63,35 @@ pub fn decompose(
     let query = builder.mul(query, scale)?;
     let rows = builder.reshaped(query, &[shape[0], key_heads, shape[1] / key_heads * shape[2], shape[3]])?;
     let partials: Vec<Partial> =
-        groups.iter().map(|group| attend(builder, rows, shape, group)).collect::<Result<_>>()?;
-    watched.extend(partials.iter().map(|partial| partial.scores));
+        groups.iter().map(|group| attend(builder, rows, shape, group, masking)).collect::<Result<_>>()?;
     let result = if let [only] = &partials[..] { only.result } else { merge(builder, &partials)? };
     builder.reshaped(result, &[shape[0], shape[1], shape[2], call.ty("values").width()])
 }
 
-fn attend(builder: &mut Builder, rows: Value, query_shape: &[usize], parts: &[Part]) -> Result<Partial> {
+fn attend(
+    builder: &mut Builder,
+    rows: Value,
+    query_shape: &[usize],
+    parts: &[Part],
+    masking: &mut Masking<'_>,
+) -> Result<Partial> {
+    let row_shape = builder.shape(rows)[..3].to_vec();
+    let grouped = |builder: &mut Builder, value: Value| {
+        builder.reshaped(value, &[&row_shape[..], &[builder.ty(value).width()]].concat())
+    };
     let mut scores = Vec::new();
     for part in parts {
         let mut own = builder.matmul(rows, part.keys, false, true)?;
-        if let Some(mask) = part.mask {
-            let grouped = builder.shape(own).to_vec();
-            if builder.ty(mask).count() > builder.ty(mask).width() {
-                own = builder.reshaped(own, &[&query_shape[..3], &[part.len]].concat())?;
-            }
-            own = part.keeps.map_or(Ok(own), |keeps| builder.mul(own, keeps))?;
-            own = builder.add(own, mask).and_then(|masked| builder.reshaped(masked, &grouped))?;
+        if part.mask.is_some_and(|mask| builder.ty(mask).count() > builder.ty(mask).width()) {
+            own = builder.reshaped(own, &[&query_shape[..3], &[part.len]].concat())?;
         }
-        scores.push(own);
+        own = masking(builder, own, part.mask)?;
+        // A lone part goes straight into the softmax, where `simplify` looks for masks.
+        scores.push(if parts.len() > 1 { grouped(builder, own)? } else { own });
     }
     let scores = builder.joined(&scores, 3)?;
     let shares = builder.softmax(scores, 3)?;
+    let (scores, shares) = (grouped(builder, scores)?, grouped(builder, shares)?);
     let (mut terms, mut begin) = (Vec::new(), 0);
     for part in parts {
         let own = builder.narrowed(shares, 3, begin, part.len)?;

@@ -1,11 +1,11 @@
 //! Spells the composite ops, and products too large for the chip, in attested forms.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use anekit_base::Result;
 use anekit_ir::{Call, Constant, Graph, Op, Rewriter, Tensor, Value};
 
-use super::masks::finite_mask;
+use super::masked_scores::{Layer, MaskedScores};
 use super::workarounds::workaround;
 use super::{attention, signed, tiling};
 use crate::Chip;
@@ -19,7 +19,7 @@ pub fn decompose(
     large_scores: &HashSet<Value>,
 ) -> Result<(Graph, Vec<Value>)> {
     let mut rewriter = Rewriter::with_inputs(graph)?;
-    let (mut watched, mut finite_masks) = (Vec::new(), HashMap::new());
+    let (mut watched, mut masks) = (Vec::new(), MaskedScores::default());
     for node in graph.nodes() {
         let call = graph.call(node);
         rewriter.new.label(node.label.clone());
@@ -30,20 +30,11 @@ pub fn decompose(
         let result = match node.op {
             Op::RmsNorm => rms_norm(&mut rewriter, call, &mut watched)?,
             Op::Attention => {
-                let mut masks = rewriter.get_all(call.values("masks"));
-                for mask in &mut masks {
-                    if !finite_masks.contains_key(mask) {
-                        finite_masks.insert(*mask, finite_mask(&mut rewriter.new, *mask)?);
-                    }
-                    *mask = finite_masks[mask];
-                }
-                attention::decompose(
-                    &mut rewriter,
-                    call,
-                    &masks,
-                    large_scores.contains(&node.result()),
-                    &mut watched,
-                )?
+                let has_large_scores = large_scores.contains(&node.result());
+                let mut layer = Layer { label: &node.label, has_large_scores, watched: &mut watched };
+                attention::decompose(&mut rewriter, call, &mut |b, scores, mask| {
+                    masks.masked(b, &mut layer, scores, mask)
+                })?
             }
             // Unlike `silu` itself, this form has run on every route.
             Op::Silu => {
@@ -60,7 +51,7 @@ pub fn decompose(
         rewriter.set(node.result(), result);
     }
     watched.extend(rewriter.get_all(exposed));
-    Ok((rewriter.finish()?, watched))
+    Ok((rewriter.finish_keeping(&watched)?, watched))
 }
 
 /// Divides by the row's length, and never squares. Epsilon joins the length as one more element:
@@ -104,7 +95,7 @@ fn rms_norm(rewriter: &mut Rewriter<'_>, call: Call<'_>, watched: &mut Vec<Value
 }
 
 /// The power of two to take from a norm's gain and apply in its division. Where epsilon far outweighs the
-/// row, the quotient would otherwise be subnormal. For a row that is not, that takes a `floor` of 1 or more.
+/// row, the quotient would otherwise be subnormal. Only a `floor` of 1 or more keeps the divisor normal.
 fn early_gain(floor: f64, gain: &Constant) -> Option<f64> {
     /// With this, the divisor stays a normal number and the quotient finite.
     const MOST: f64 = 16384.0;

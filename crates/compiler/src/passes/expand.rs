@@ -10,8 +10,8 @@
 //! ```
 
 use anekit_base::Result;
-use anekit_ir::ops::{Convolution, Pooling, gathered_position};
-use anekit_ir::{Builder, Call, DType, Graph, Op, Operand, Semantics, Shape, Tensor, Type, Value, rewrite};
+use anekit_ir::ops::{Convolution, Pooling, channel_shape, gathered_position};
+use anekit_ir::{Builder, Call, DType, Graph, Op, Operand, Semantics, Tensor, Type, Value, rewrite};
 
 /// A `gather` with more runs of adjacent positions stays on the host.
 const MOST_RUNS: usize = 16;
@@ -80,7 +80,7 @@ fn batch_norm(b: &mut Builder, call: Call<'_>, x: Value) -> Result<Option<Value>
     };
     let factor = |at: usize| f64::from(gamma[at]) / (f64::from(variance[at]) + call.real("epsilon")).sqrt();
     let term = |at: usize| f64::from(beta[at]) - f64::from(mean[at]) * factor(at);
-    let ty = b.ty(x).with_shape(&per_channel(b.shape(x)));
+    let ty = b.ty(x).with_shape(&channel_shape(b.shape(x)));
     let factors = b.add_constant(Tensor::from_values(ty.clone(), (0..channels).map(factor)));
     let terms = b.add_constant(Tensor::from_values(ty, (0..channels).map(term)));
     b.mul(x, factors).and_then(|scaled| b.add(scaled, terms)).map(Some)
@@ -91,7 +91,7 @@ fn instance_norm(b: &mut Builder, call: Call<'_>, inputs: &[Value]) -> Result<Va
     let axes: Vec<isize> = (2..shape.len() as isize).collect();
     let mut result = b.layer_norm(inputs[0], &axes, None, None, call.real("epsilon") as f32)?;
     for name in ["gamma", "beta"].into_iter().filter(|name| call.optional(name).is_some()) {
-        let weight = b.reshaped(*weights.next().expect("each operand is an input"), &per_channel(shape))?;
+        let weight = b.reshaped(*weights.next().expect("each operand is an input"), &channel_shape(shape))?;
         result = if name == "gamma" { b.mul(result, weight) } else { b.add(result, weight) }?;
     }
     Ok(result)
@@ -101,10 +101,6 @@ fn l2_norm(b: &mut Builder, call: Call<'_>, x: Value) -> Result<Value> {
     let count = call.shape("x").iter().rev().take(3).product::<usize>() as f64;
     let normed = b.rms_norm(x, &[-3, -2, -1], None, (call.real("epsilon") / count) as f32)?;
     affine(b, normed, count.sqrt().recip(), 0.0)
-}
-
-fn per_channel(shape: &[usize]) -> Shape {
-    shape.iter().enumerate().map(|(axis, &extent)| if axis == 1 { extent } else { 1 }).collect()
 }
 
 /// A list for two spatial axes, from one for one or two.
@@ -173,8 +169,9 @@ fn conv_transpose(
         conv.groups as isize,
     )?;
     let sums = b.reshaped(sums, shape)?;
-    let add_bias =
-        |sums: Value, &bias: &Value| b.reshaped(bias, &per_channel(shape)).and_then(|bias| b.add(sums, bias));
+    let add_bias = |sums: Value, &bias: &Value| {
+        b.reshaped(bias, &channel_shape(shape)).and_then(|bias| b.add(sums, bias))
+    };
     inputs[2..].iter().try_fold(sums, add_bias).map(Some)
 }
 

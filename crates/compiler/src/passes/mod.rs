@@ -5,6 +5,8 @@ mod decompose;
 mod expand;
 mod fold;
 mod fuse_norms;
+mod masked_scores;
+mod masked_sums;
 mod masks;
 mod retype;
 mod simplify;
@@ -17,10 +19,10 @@ pub use decompose::decompose;
 pub use expand::expand;
 pub use fold::fold_constants;
 pub use fuse_norms::fuse_norms;
-pub use masks::MASKED;
+pub use masked_scores::PLAIN_SCORES;
 pub use retype::{retype, retyped_operands};
 pub use simplify::simplify;
-pub use watch::exposed_values;
+pub use watch::{exposed_values, peak};
 
 use anekit_ir::Value;
 

@@ -38,7 +38,9 @@ pub fn retype(graph: &Graph, dtype: DType) -> Result<Graph> {
         node.results.iter().zip(results).for_each(|(&old, new)| rewriter.set(old, new));
     }
     graph.outputs().iter().for_each(|port| _ = carry(&mut rewriter, port.value));
-    rewriter.finish()
+    // In a lowered graph some ops serve only to be watched.
+    let made: Vec<Value> = graph.nodes().iter().map(|node| rewriter.get(node.result())).collect();
+    rewriter.finish_keeping(&made)
 }
 
 /// A node's operands with new inputs, and with attributes such as `epsilon` in `dtype`.

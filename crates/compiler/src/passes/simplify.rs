@@ -6,16 +6,17 @@
 //! scaled_dot_product_attention    ->  attention
 //! crop, split, slice_by_index     ->  slice_by_size
 //! squeeze, expand_dims, stack     ->  reshape, concat
-//! softmax(scores + mask)          ->  softmax(scores + max(mask, -30000))
+//! softmax(scores + mask)          ->  a sum that stays finite, and in which no masked key wins
 //! ```
 
 use std::collections::HashSet;
 
 use anekit_base::Result;
-use anekit_ir::ops::{Convolution, Product};
+use anekit_ir::ops::{Convolution, Product, channel_shape};
 use anekit_ir::{Call, DType, Graph, Node, Op, Operand, Rewriter, Semantics, Shape, Value, Window, rewrite};
 
-use super::masks::{Fills, additive_mask, finite_mask};
+use super::masked_sums::MaskedSums;
+use super::masks::{Fills, HIDDEN, additive_mask};
 use super::{one, signed};
 
 pub fn simplify(graph: &Graph) -> Result<Graph> {
@@ -23,7 +24,7 @@ pub fn simplify(graph: &Graph) -> Result<Graph> {
     let softmaxes = graph.nodes().iter().filter(|node| node.op == Op::Softmax);
     let scores: HashSet<Value> =
         softmaxes.flat_map(Node::inputs).filter(|scores| uses[scores.index()] == 1).collect();
-    let mut fills = Fills::default();
+    let (mut sums, mut fills) = (MaskedSums::default(), Fills::raising_to(HIDDEN));
     rewrite(graph, |rewriter, node| {
         let (call, shape) = (graph.call(node), graph.shape(node.result()));
         let result = match (node.op, node.op.schema().semantics) {
@@ -47,7 +48,8 @@ pub fn simplify(graph: &Graph) -> Result<Graph> {
                 rewriter.new.mul(x, x)?
             }
             (Op::Add, _) if scores.contains(&node.result()) => {
-                masked_scores(rewriter, call, shape, &mut fills)?
+                let terms = ["x", "y"].map(|name| rewriter.get(call.value(name)));
+                sums.sum(&mut rewriter.new, terms, shape)?
             }
             (Op::Softmax, _) if graph.producer(call.value("x")).is_some_and(|node| node.op == Op::Select) => {
                 let scores = rewriter.get(call.value("x"));
@@ -76,27 +78,6 @@ fn slices(rewriter: &mut Rewriter<'_>, call: Call<'_>, windows: &[Window]) -> Re
         rewriter.new.reshaped(part, &window.shape)
     };
     windows.iter().map(slice).collect::<Result<_>>().map(Some)
-}
-
-/// An operand is taken for a mask unless it is computed and has the full shape, as scores are.
-fn masked_scores(
-    rewriter: &mut Rewriter<'_>,
-    call: Call<'_>,
-    shape: &[usize],
-    fills: &mut Fills,
-) -> Result<Value> {
-    let mut term = |name: &str| {
-        let (old, new) = (call.value(name), rewriter.get(call.value(name)));
-        let new = fills.raised(&mut rewriter.new, new)?;
-        let is_scores = rewriter.new.producer(new).is_some() && call.graph.shape(old) == shape;
-        if is_scores || !call.ty(name).dtype.is_float() {
-            Ok(new)
-        } else {
-            finite_mask(&mut rewriter.new, new)
-        }
-    };
-    let (x, y) = (term("x")?, term("y")?);
-    rewriter.new.add(x, y)
 }
 
 fn stack(rewriter: &mut Rewriter<'_>, call: Call<'_>, shape: &[usize]) -> Result<Value> {
@@ -155,7 +136,7 @@ fn conv(rewriter: &mut Rewriter<'_>, call: Call<'_>, shape: &[usize]) -> Result<
         &conv.dilations,
         conv.groups as isize,
     )?;
-    let per_channel: Shape = [1, shape[1]].into_iter().chain(conv.pads.iter().map(|_| 1)).collect();
+    let per_channel = channel_shape(rewriter.new.shape(sums));
     let result = add_optional(rewriter, sums, call.optional("bias"), &per_channel)?;
     rewriter.new.reshaped(result, shape)
 }

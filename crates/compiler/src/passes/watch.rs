@@ -4,7 +4,8 @@
 //! overflow has to be seen before such an op. Sums, products and moves pass infinity on, which lets
 //! one watch cover a whole chain; a norm's length, which is tiny, covers all that leads to it.
 
-use anekit_ir::{Graph, Node, Op, Semantics, Value};
+use anekit_base::Result;
+use anekit_ir::{Builder, Graph, Node, Op, Semantics, Value};
 
 use crate::scaling::{SUM_LIMIT, WeightStatistics};
 use crate::{Chip, Rule};
@@ -42,6 +43,17 @@ pub fn exposed_values(graph: &Graph, chip: Chip, weights: &mut WeightStatistics)
         }
     }
     exposed
+}
+
+/// The largest magnitude in a value, in the shape `[1, 1, 1, 1]`.
+pub fn peak(builder: &mut Builder, value: Value) -> Result<Value> {
+    let axes: Vec<isize> =
+        (0..).zip(builder.shape(value)).filter(|(_, extent)| **extent > 1).map(|(axis, _)| axis).collect();
+    let mut peak = builder.abs(value)?;
+    if !axes.is_empty() {
+        peak = builder.reduce_max(peak, &axes, true)?;
+    }
+    builder.reshaped(peak, &[1; 4])
 }
 
 /// Marks a watched value as finite, and with it those whose infinity it would show.

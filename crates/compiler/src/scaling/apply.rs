@@ -28,7 +28,7 @@ pub struct Scaled {
     pub graph: Graph,
     pub inputs: Vec<PortSpec>,
     pub outputs: Vec<PortSpec>,
-    /// The results of the attention ops in [`Scales::large_scores`].
+    /// The results of the attention ops whose scores may be large.
     pub large_scores: HashSet<Value>,
 }
 
@@ -62,7 +62,7 @@ pub fn apply(source: &Canonical, scales: &Scales, weights: &mut WeightStatistics
         scaler.rewriter.new.label(format!("{}_scale", node.label));
         let exponent = scaler.node(node, weights)?;
         node.results.iter().for_each(|result| scaler.exponents[result.index()] = exponent);
-        if scaler.keys[node.result().index()].as_ref().is_some_and(|key| scales.large_scores.contains(key)) {
+        if node.op == Op::Attention && scaler.has_large_scores(node) {
             large_scores.insert(scaler.rewriter.get(node.result()));
         }
     }
@@ -76,6 +76,17 @@ pub fn apply(source: &Canonical, scales: &Scales, weights: &mut WeightStatistics
 impl Scaler<'_> {
     fn solved(&self, value: Value) -> Option<(i32, Window)> {
         self.scales.values.get(self.keys[value.index()].as_ref()?).copied()
+    }
+
+    /// Without samples they may be, except over a cache in parts: a decoder lacks samples only when its
+    /// time is estimated.
+    fn has_large_scores(&self, attention: &Node) -> bool {
+        match &self.scales.large_scores {
+            Some(large) => {
+                self.keys[attention.result().index()].as_ref().is_some_and(|key| large.contains(key))
+            }
+            None => self.rewriter.old.call(attention).values("keys").len() == 1,
+        }
     }
 
     fn class(&self, value: Value) -> i32 {
@@ -172,8 +183,8 @@ impl Scaler<'_> {
             Role::Norm => {
                 let exponent = self.usable(call.value("x"));
                 let x = self.at(call.value("x"), exponent)?;
-                let is_fixed = call.optional("gamma").is_some_and(|gamma| graph.constant(gamma).is_none());
-                let gained = if is_fixed { class } else { self.usable(node.result()) };
+                let is_computed = call.optional("gamma").is_some_and(|gamma| graph.constant(gamma).is_none());
+                let gained = if is_computed { class } else { self.usable(node.result()) };
                 let mut gamma = call.optional("gamma").map(|gamma| self.at(gamma, gained)).transpose()?;
                 if gamma.is_none() && gained != 0 {
                     let ty = call.ty("x").with_shape(

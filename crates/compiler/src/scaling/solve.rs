@@ -7,7 +7,7 @@ use anekit_ir::{Graph, Node, Op, Semantics, Value};
 use super::ranges::{Key, Range, Ranges};
 use super::roles::{Role, accumulated_terms, role};
 use super::{FP16_MAX, SUM_LIMIT, WeightStatistics, exponent_reaching, exponent_within};
-use crate::passes::MASKED;
+use crate::passes::PLAIN_SCORES;
 use crate::{Chip, Module, Rule};
 
 /// How far a computed value may exceed the samples' peak before it overflows.
@@ -73,8 +73,8 @@ struct Member {
 pub struct Scales {
     pub(super) values: HashMap<Key, (i32, Window)>,
     pub(super) linked: HashSet<String>,
-    /// Attention whose scores may lie further apart than a mask is deep.
-    pub(super) large_scores: HashSet<Key>,
+    /// Attention whose scores may pass [`PLAIN_SCORES`]. `None` without samples.
+    pub(super) large_scores: Option<HashSet<Key>>,
     pub(super) chip: Chip,
 }
 
@@ -138,7 +138,7 @@ pub fn solve(module: &Module, chip: Chip, ranges: Option<&Ranges>, weights: &mut
     };
     let linked = links.into_keys().map(String::from).collect();
     let values = ids.into_iter().map(choose).collect();
-    Scales { values, linked, large_scores: classes.large_scores, chip }
+    Scales { values, linked, large_scores: Some(classes.large_scores), chip }
 }
 
 fn add_function(
@@ -195,8 +195,8 @@ fn add_function(
                 };
                 let longest_key = call.values("keys").iter().map(|&keys| length(keys)).fold(0.0, f32::max);
                 let bound = f64::from(length(call.value("query")) * longest_key) * call.real("scale").abs();
-                // Two scores differ by at most twice the bound, and other inputs may double that.
-                if 4.0 * bound > -MASKED {
+                // Other inputs may double both the queries and the keys.
+                if 4.0 * bound > f64::from(PLAIN_SCORES) {
                     classes.large_scores.extend(keys[node.result().index()].clone());
                 }
                 (call.values("values").to_vec(), false)

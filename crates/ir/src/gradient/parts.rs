@@ -74,11 +74,8 @@ fn attend(b: &mut Builder, call: Call<'_>) -> Result<Value> {
 
 /// The compiler makes a mask finite only where its sum goes straight into a softmax, so not if `is_joined`.
 fn masked(b: &mut Builder, scores: Value, mask: Value, is_joined: bool) -> Result<Value> {
-    let (kept, hidden) = (b.scalar_like(scores, 0.0), b.scalar_like(scores, MASKED));
-    let mask = match b.ty(mask).dtype {
-        DType::Bool => b.select(mask, kept, hidden)?,
-        _ if is_joined => b.maximum(mask, hidden)?,
-        _ => mask,
-    };
+    let [kept, hidden, floor] = [0.0, f64::NEG_INFINITY, MASKED].map(|value| b.scalar_like(scores, value));
+    let mask = if b.ty(mask).dtype == DType::Bool { b.select(mask, kept, hidden)? } else { mask };
+    let mask = if is_joined { b.maximum(mask, floor)? } else { mask };
     b.add(scores, mask)
 }

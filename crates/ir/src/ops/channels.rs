@@ -13,14 +13,18 @@ fn floats(parts: Parts<'_>, rank: usize) -> Result<Value> {
     }
 }
 
+/// The shape of one entry for each position of axis 1, to broadcast against `shape`.
+pub fn channel_shape(shape: &[usize]) -> Shape {
+    shape.iter().enumerate().map(|(axis, &extent)| if axis == 1 { extent } else { 1 }).collect()
+}
+
 /// An operand with one entry for each position of axis 1, shaped to broadcast against `x`.
 fn per_channel(b: &mut Builder, parts: Parts<'_>, name: &str) -> Result<Value> {
     let (x, found) = (parts.call.shape("x"), parts.call.shape(name));
     if found != [x[1]] {
         return Err(mistake(format!("`{name}` has the shape {found:?}, but must have [{}]", x[1])));
     }
-    let shape: Shape = x.iter().enumerate().map(|(axis, &n)| if axis == 1 { n } else { 1 }).collect();
-    b.reshaped(parts.value(name), &shape)
+    b.reshaped(parts.value(name), &channel_shape(x))
 }
 
 /// `centred / sqrt(variance + epsilon) * gamma + beta`.

@@ -22,6 +22,7 @@ use std::fmt;
 
 use anekit_base::Result;
 
+pub use self::channels::channel_shape;
 pub(crate) use self::compression::lut_indices;
 pub use self::convolution::Convolution;
 use self::declare::{Argument, ops};
