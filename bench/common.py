@@ -6,9 +6,10 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 ANEKIT = ROOT / "target/release/anekit"
@@ -19,17 +20,34 @@ PROSE = (
 )
 
 
+class Finished(NamedTuple):
+    output: bytes
+    peak_bytes: int
+    user_seconds: float
+    system_seconds: float
+
+
+def finish(command: Sequence[object], cache: Path = WORK / "cache", quiet: bool = False) -> Finished:
+    """Runs a command, which must succeed. With `quiet`, its stderr is shown only if it does not."""
+    words, environment = [str(part) for part in command], os.environ | {"ANEKIT_CACHE": str(cache)}
+    with tempfile.TemporaryFile() as messages:
+        stderr = messages if quiet else None
+        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=stderr, env=environment) as child:
+            assert child.stdout
+            output = child.stdout.read()
+            _, status, usage = os.wait4(child.pid, 0)
+        if status != 0:
+            messages.seek(0)
+            said = (messages.read() or output)[-2000:].decode(errors="replace")
+            sys.exit(f"{' '.join(words[:2])} ended with {os.waitstatus_to_exitcode(status)}\n{said}")
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return Finished(output, usage.ru_maxrss * bytes_per_unit, usage.ru_utime, usage.ru_stime)
+
+
 def run(command: Sequence[object]) -> dict[str, Any]:
     """A command's JSON, with its peak memory added."""
-    environment = os.environ | {"ANEKIT_CACHE": str(WORK / "cache")}
-    process = subprocess.Popen([str(part) for part in command], stdout=subprocess.PIPE, env=environment)
-    assert process.stdout
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"{command[0]} {command[1]} failed")
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return dict(json.loads(output), peak_mb=usage.ru_maxrss * bytes_per_unit / 1e6)
+    finished = finish(command)
+    return dict(json.loads(finished.output), peak_mb=finished.peak_bytes / 1e6)
 
 
 def processor() -> str:

@@ -3,33 +3,26 @@
 With those the time and memory are the data's, not the model's. Times are the command's CPU seconds.
 """
 
+import argparse
 import json
-import os
 import random
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from common import ANEKIT, PROSE, ROOT
+from common import ANEKIT, PROSE, ROOT, finish
 
 ENCODER = ROOT / "crates/cli/tests/fixtures/encoders/plain"
 LINES = 20_000
 
 
 def cost(arguments: list[object], cache: Path) -> str:
-    command = [str(part) for part in [ANEKIT, *arguments, "--device", "cpu", "--threads", 1, "--json"]]
-    environment = os.environ | {"ANEKIT_CACHE": str(cache)}
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"this failed: {' '.join(command)}")
-    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return f"{usage.ru_utime + usage.ru_stime:.2f} s, {megabytes:.0f} MB"
+    finished = finish([ANEKIT, *arguments, "--device", "cpu", "--threads", 1, "--json"], cache, quiet=True)
+    return f"{finished.user_seconds + finished.system_seconds:.2f} s, {finished.peak_bytes / 1e6:.0f} MB"
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     choose, words = random.Random(0), PROSE.split()
     print("| Lines | `embed` | `train`, text | `train`, JSON Lines |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
 """Times prefill and decoding on `cpu` and `sim` beside llama.cpp F16, taking turns."""
 
+import hashlib
 import math
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,13 @@ def checkpoint_of(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+
+
+def copy_of(checkpoint: Path) -> Path:
+    """Where the peer keeps its conversion. Another checkpoint, or a changed one, has another place."""
+    files = [checkpoint / "config.json", *sorted(checkpoint.glob("*.safetensors"))]
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return WORK / f"{hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]}.gguf"
 
 
 def weight_counts(checkpoint: Path) -> tuple[int, int]:
@@ -49,9 +57,16 @@ def measure(threads: int, rounds: int, model: str = MODEL, prompt: int = 256, ne
     # The first new token comes from the prompt, so one more gives the same number of decoding steps.
     flags = f"--max-tokens {new + 1} --ignore-eos --temperature 0 --speculate 0 --threads {threads} --json"
     generate = [ANEKIT, "generate", checkpoint, "--raw", "--prompt", prompt_of(checkpoint, prompt)]
-    copy = WORK / f"{checkpoint.name}.gguf"
     commands: dict[str, Sequence[object]] = {
-        "peer": [sys.executable, ROOT / "bench/peer.py", checkpoint, copy, threads, prompt, new],
+        "peer": [
+            sys.executable,
+            ROOT / "bench/peer.py",
+            checkpoint,
+            copy_of(checkpoint),
+            threads,
+            prompt,
+            new,
+        ],
         **{device: [*generate, *flags.split(), "--device", device] for device in DEVICES},
     }
     layers, head = weight_counts(checkpoint)

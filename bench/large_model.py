@@ -5,7 +5,6 @@ It needs about 5 GB of temporary disk space. The memory includes the pages of ma
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+from common import finish
 
 TOKENIZER = Path(__file__).resolve().parents[1] / "crates/models/tests/fixtures/tokenizer"
 SIZES = {
@@ -37,18 +38,9 @@ model.save_pretrained(sys.argv[1])
 
 def measure(command: list[str], cache: Path) -> tuple[Any, int, float]:
     """The command's JSON, its peak resident bytes and its seconds."""
-    start, environment = time.monotonic(), os.environ | {"ANEKIT_CACHE": str(cache)}
-    child = subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE, env=environment)
-    assert child.stdout
-    output = child.stdout.read()
-    _, status, usage = os.wait4(child.pid, 0)
-    if status != 0:
-        sys.exit(f"{' '.join(command)} failed: {output[:2000].decode(errors='replace')}")
-    return (
-        json.loads(output),
-        usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
-        time.monotonic() - start,
-    )
+    start = time.monotonic()
+    finished = finish([*command, "--json"], cache)
+    return json.loads(finished.output), finished.peak_bytes, time.monotonic() - start
 
 
 def main() -> None:

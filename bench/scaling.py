@@ -5,15 +5,13 @@ grows about tenfold, and a quadratic one a hundredfold.
 """
 
 import argparse
-import os
 import struct
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from common import ANEKIT
+from common import ANEKIT, finish
 
 WIDTH = 16
 ROW = f"tensor<fp16, [1, {WIDTH}]>"
@@ -101,18 +99,8 @@ SHAPES: dict[str, Callable[[Program, int], None]] = {
 }
 
 
-def seconds(command: list[str | Path], cache: Path, status: int = 0) -> float:
-    environment = os.environ | {"ANEKIT_CACHE": str(cache)}
-    with tempfile.TemporaryFile() as messages:
-        child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=messages, env=environment)
-        _, outcome, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(outcome)
-        if child.returncode != status:
-            messages.seek(0)
-            sys.exit(
-                f"{command[1]} ended with {child.returncode}: {messages.read(2000).decode(errors='replace')}"
-            )
-    return usage.ru_utime
+def seconds(command: list[str | Path], cache: Path) -> float:
+    return finish(command, cache, quiet=True).user_seconds
 
 
 def measure(anekit: Path, shape: str, ops: int) -> dict[str, float]:

@@ -1,9 +1,12 @@
-"""Decoding with and without guessed tokens: speculation.py ANEKIT [DEVICE...]"""
+"""Decoding with and without guessed tokens."""
 
+import argparse
 import json
 import subprocess
 import sys
 from typing import Any
+
+from common import ANEKIT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGE = (
@@ -24,8 +27,12 @@ def generate(anekit: str, device: str, prompt: str, guesses: int) -> Any:
 
 
 def main() -> None:
-    anekit, *devices = sys.argv[1:]
-    for device in devices or ["cpu", "sim"]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("anekit", nargs="?", default=str(ANEKIT), help="the command to measure")
+    parser.add_argument("devices", nargs="*", default=["cpu", "sim"])
+    given = parser.parse_args()
+    anekit = given.anekit
+    for device in given.devices:
         for task, prompt in PROMPTS.items():
             runs = [generate(anekit, device, prompt, guesses) for _ in range(ROUNDS) for guesses in (0, 4)]
             if any(run["tokens"] != runs[0]["tokens"] for run in runs):

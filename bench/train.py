@@ -1,9 +1,7 @@
 """Times a full training step of 256 tokens beside PyTorch with fused AdamW, and measures peak memory."""
 
 import json
-import os
 import statistics
-import subprocess
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -11,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import ANEKIT, WORK
+from common import ANEKIT, WORK, finish
 from generate import MODEL, checkpoint_of, weight_counts
 from race import DEVICES, Race, parser, show
 
@@ -41,14 +39,9 @@ def ours(model: str, data: Path, device: str, threads: int) -> tuple[float, floa
     """Milliseconds for a step, and the peak of resident memory in GB."""
     with tempfile.TemporaryDirectory(dir=WORK) as out:
         flags = f"--steps {STEPS} --seq-len {TOKENS} --batch 1 --device {device} --threads {threads} --json"
-        command = [str(ANEKIT), "train", model, "--data", str(data), "--out", out, *flags.split()]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-            steps = [json.loads(line) for line in process.stdout or []]
-            _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        raise SystemExit(f"this failed: {' '.join(command)}")
-    unit = 1 if os.uname().sysname == "Darwin" else 1024
-    return statistics.median(step["ms"] for step in steps[WARM_UP:]), usage.ru_maxrss * unit / 1e9
+        finished = finish([ANEKIT, "train", model, "--data", data, "--out", out, *flags.split()], quiet=True)
+    steps = [json.loads(line) for line in finished.output.splitlines()]
+    return statistics.median(step["ms"] for step in steps[WARM_UP:]), finished.peak_bytes / 1e9
 
 
 def measure(threads: int, rounds: int, model: str = MODEL) -> list[Race]:
