@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use anekit_base::{files, limits};
+use anekit_base::files;
 use anekit_formats::npy;
 use anekit_models::{Checkpoint, Config};
 use anekit_runtime::Settings;
@@ -70,7 +70,7 @@ fn training_run(folder: &Path) {
 
 /// Gives a record that has no checksum the right one, which a fuzzer would never find.
 fn seal(record: &Path) {
-    if let Ok(mut json @ Value::Object(_)) = limits::read_json(record)
+    if let Ok(mut json @ Value::Object(_)) = files::read_json(record)
         && json.get("checksum").is_none()
     {
         json.sort_all_objects();

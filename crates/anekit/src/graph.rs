@@ -96,6 +96,29 @@ impl Graph {
     /// Each seed is a value and the gradient that arrives at it, in the same type and shape. For a scalar
     /// loss that is [`Graph::scalar`] of 1. Gradients are ordinary values, and can be differentiated again.
     /// This fails if one of `wrt` is a constant, or if an op on the way has no gradient.
+    ///
+    /// ```
+    /// # mod scene { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/docs/scene.rs")); }
+    /// # let _folder = scene::enter();
+    /// use anekit::{DType, Model, Options, graph::Graph};
+    ///
+    /// let mut graph = Graph::new();
+    /// let x = graph.input("x", DType::Fp32, &[32, 64])?;
+    /// let weight = graph.input("weight", DType::Fp32, &[10, 64])?;
+    /// let y = graph.linear(x, weight, None)?;
+    /// let squares = graph.mul(y, y)?;
+    /// let (loss, one) = (graph.mean(squares, &[], false)?, graph.scalar(1.0));
+    /// let gradients = graph.gradients(&[(loss, one)], &[weight])?;
+    /// graph.output("gradient", gradients[0])?;
+    ///
+    /// let mut model = Model::from_graph(&graph, &Options::new())?;
+    /// # let x = anekit::Tensor::from_f32(&[32, 64], &[1.0; 32 * 64])?;
+    /// # let weight = anekit::Tensor::from_f32(&[10, 64], &[1.0 / 64.0; 10 * 64])?;
+    /// # // Every y is 1, so each weight gets 2 from each of 32 rows, in a mean of 320.
+    /// # let gradient = model.run(&[("x", x), ("weight", weight)])?.tensors[0].1.to_f32();
+    /// # assert!(gradient.len() == 640 && gradient.iter().all(|value| (value - 0.2).abs() < 0.002));
+    /// # Ok::<(), anekit::Error>(())
+    /// ```
     pub fn gradients(&mut self, seeds: &[(Value, Value)], wrt: &[Value]) -> Result<Vec<Value>> {
         let graph = self.identity;
         let own = |&(value, seed): &(Value, Value)| Ok((graph.own(value)?, graph.own(seed)?));

@@ -50,15 +50,20 @@ pub use options::Options;
 pub use request::{Buffer, Request, Ticket};
 pub use tensor::Tensor;
 
-/// The README's example is the one that runs at the top of this file.
+/// The examples in the README and the manual are ones that run in this crate's documentation.
 ///
 /// ```
 /// let read = |file: &str| std::fs::read_to_string(format!("{}/{file}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-/// let (readme, docs) = (read("../../README.md"), read("src/lib.rs"));
-/// let lines = readme.lines().skip_while(|line| !line.ends_with("`rust")).skip(1);
-/// let example: Vec<&str> = lines.take_while(|line| !line.starts_with('`')).collect();
-/// let docs: Vec<&str> = docs.lines().map(|line| line.trim_start_matches("//!").trim()).collect();
-/// assert!(docs.windows(example.len()).any(|lines| lines == example));
+/// for (page, source) in [("README", "lib"), ("docs/graphs", "graph"), ("docs/hardware", "model")] {
+///     let (text, docs) = (read(&format!("../../{page}.md")), read(&format!("src/{source}.rs")));
+///     let docs: Vec<&str> = docs.lines().map(|line| line.trim_start_matches([' ', '/', '!'])).collect();
+///     let examples: Vec<&str> = text.split("`rust\n").skip(1).collect();
+///     assert!(!examples.is_empty(), "{page}");
+///     for example in examples {
+///         let example: Vec<&str> = example.lines().take_while(|line| !line.starts_with('`')).collect();
+///         assert!(docs.windows(example.len()).any(|lines| lines == example), "{page}");
+///     }
+/// }
 /// ```
 #[cfg(doctest)]
-struct Readme;
+struct Manual;

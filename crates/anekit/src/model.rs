@@ -110,6 +110,25 @@ impl Model {
     /// Binds the model to device buffers: those in `shared`, by port, and fresh ones for the rest. So one
     /// model's output can be another's input, or its own, with no copy. Requests share the loaded
     /// programs, and keep the scaling that the model has now: none, for a source that has not run.
+    ///
+    /// ```
+    /// # mod scene { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/docs/scene.rs")); }
+    /// # let _folder = scene::enter();
+    /// # use anekit::{DType, Model, Options, Tensor, graph::Graph};
+    /// # let mut graph = Graph::new();
+    /// # let x = graph.input("x", DType::Fp32, &[2])?;
+    /// # let doubled = graph.add(x, x)?;
+    /// # graph.output("y", doubled)?;
+    /// # let (mut model, x) = (Model::from_graph(&graph, &Options::new())?, Tensor::from_f32(&[2], &[1.0, 3.0])?);
+    /// let first = model.request(&[])?;
+    /// let second = model.request(&[("x", &first.buffer("y")?)])?; // one's output is the other's input
+    /// first.buffer("x")?.write(&x)?;
+    /// let tickets = [first.submit(), second.submit()];            // up to 127 in flight per program
+    /// let y = second.buffer("y")?.read()?;                        // waits for the runs that use it
+    /// # tickets.into_iter().try_for_each(|ticket| ticket.wait())?;
+    /// # assert_eq!(y.to_f32(), [4.0, 12.0]);
+    /// # Ok::<(), anekit::Error>(())
+    /// ```
     pub fn request(&mut self, shared: &[(&str, &Buffer)]) -> Result<Request> {
         let ports: Vec<_> = shared.iter().map(|(name, buffer)| (*name, &buffer.port)).collect();
         Ok(Request { call: self.0.call(&ports)?.into(), takes_nan: self.0.takes_nan() })

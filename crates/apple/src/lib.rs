@@ -18,7 +18,10 @@ mod unavailable;
 use native as platform;
 #[cfg(all(feature = "stand-in", target_os = "linux"))]
 pub use native::stand_in;
-pub use platform::{CoreMlModel, Engine, Event, HostAccess, Program, Request, Storage, Tracer, live_classes};
+pub use platform::{
+    CoreMlModel, Engine, Event, HostAccess, Program, Request, Storage, Tracer, live_classes,
+    remove_temporary_folders,
+};
 pub use power::{ChannelKind, PowerChannel, PowerMeter, PowerReading, PowerSample, StateTime};
 pub use types::{
     Array, Call, ComputeUnits, Done, Failure, FailureKind, Files, Geometry, Identity, LiveClass, LiveMethod,

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::platform::Subscription;
-use crate::{Engine, Failure, FailureKind};
+use crate::types::unavailable;
+use crate::{Engine, Failure};
 
 /// Some systems bring the energy counters up to date only about every two seconds.
 const LONGEST_UPDATE_WAIT: Duration = Duration::from_secs(5);
@@ -96,12 +97,8 @@ pub struct PowerMeter {
     is_stale: AtomicBool,
 }
 
-fn unavailable(why: impl Into<String>) -> Failure {
-    Failure::new(FailureKind::Unavailable, why)
-}
-
 impl PowerMeter {
-    /// Fails as [`FailureKind::Unavailable`] where the system has no channel for the engine.
+    /// Fails as [`crate::FailureKind::Unavailable`] where the system has no channel for the engine.
     pub fn open() -> Result<PowerMeter, Failure> {
         let subscription = Subscription::open()?;
         let first = Snapshot::take(&subscription)?;

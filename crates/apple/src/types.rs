@@ -74,6 +74,10 @@ impl Failure {
     }
 }
 
+pub(crate) fn unavailable(why: impl Into<String>) -> Failure {
+    Failure::new(FailureKind::Unavailable, why)
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.message)

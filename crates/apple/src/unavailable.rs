@@ -16,6 +16,9 @@ fn unavailable() -> Failure {
     Failure::new(FailureKind::Unavailable, "the Neural Engine needs macOS on Apple silicon")
 }
 
+/// There are none.
+pub fn remove_temporary_folders() {}
+
 /// Declares methods that can never be called.
 macro_rules! unreachable_methods {
     ($owner:ident: $(fn $name:ident($($argument:ty),*) -> $result:ty;)*) => {

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Result, staging};
+use crate::{Error, Result, limits, staging};
 
 /// Reads UTF-8 or UTF-16 text, drops a byte-order mark and turns CRLF and CR into LF.
 pub fn read_text(path: &Path) -> Result<String> {
@@ -65,9 +65,10 @@ pub(crate) fn not_text(why: &str) -> Error {
     Error::invalid(format!("cannot read this as text: {why}"), "save it as UTF-8")
 }
 
-/// Reads a JSON file in any encoding that [`read_text`] takes.
+/// Reads a JSON file that is within [`limits::JSON`], in any encoding that [`read_text`] takes.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = read_text(path)?;
+    let text = limits::JSON.read_text(path)?;
+    limits::NESTING.check(limits::json_depth(&text)).map_err(|error| error.within(path.display()))?;
     serde_json::from_str(&text).map_err(|error| {
         Error::invalid(json_problem(&text, &error), "correct the file, or fetch a fresh copy")
             .within(path.display())
@@ -112,6 +113,11 @@ pub fn map_open(file: &File) -> io::Result<Bytes> {
     // other programs to leave them alone during a run.
     let mapping = unsafe { memmap2::MmapOptions::new().populate().map(file) }?;
     Ok(Bytes::from_owner(mapping))
+}
+
+/// Whether these are the few lines that a clone without Git LFS has in place of a large file.
+pub fn is_lfs_pointer(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"version https://git-lfs")
 }
 
 /// Joins a path that came from a file's contents, unless it would leave `folder`.

@@ -3,6 +3,7 @@
 mod error;
 mod event;
 pub mod files;
+pub mod folders;
 pub mod limits;
 mod lines;
 pub mod plot;

@@ -8,8 +8,6 @@ use std::hint::black_box;
 use std::io::Read;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
-
 use crate::ErrorKind::{InvalidInput, Unsupported};
 use crate::{Error, ErrorKind, Result, files};
 
@@ -74,7 +72,7 @@ pub const LAYERS: Limit = Limit {
 pub const CONFIG_SIZE: Limit = Limit {
     kind: InvalidInput,
     most: 1 << 24,
-    unit: Unit::Of("positions"),
+    unit: Unit::Plain,
     scope: "any size in a config",
     remedy: "correct the file, or use a smaller model",
 };
@@ -127,6 +125,8 @@ pub struct Limit {
 enum Unit {
     Bytes,
     Of(&'static str),
+    /// A power of two, which stands without a unit.
+    Plain,
 }
 
 impl Limit {
@@ -166,6 +166,7 @@ impl fmt::Display for Limit {
             (Unit::Bytes, most @ GIB..) => write!(f, "{} GiB", most / GIB),
             (Unit::Bytes, most @ MIB..) => write!(f, "{} MiB", most / MIB),
             (Unit::Bytes, most) => write!(f, "{} KiB", most / KIB),
+            (Unit::Plain, most) => write!(f, "2^{}", most.ilog2()),
             (Unit::Of(unit), most @ MIB..) if most.is_power_of_two() => {
                 write!(f, "2^{} {unit}", most.ilog2())
             }
@@ -186,16 +187,6 @@ pub fn reserved(size: usize) -> Result<Vec<u8>> {
 /// Fails unless `size` bytes could be allocated now, ahead of code that cannot fail.
 pub fn check_memory(size: usize) -> Result<()> {
     black_box(reserved(size)).map(drop)
-}
-
-/// Reads a JSON file in any encoding that [`files::read_text`] takes.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = JSON.read_text(path)?;
-    NESTING.check(json_depth(&text)).map_err(|error| error.within(path.display()))?;
-    serde_json::from_str(&text).map_err(|error| {
-        Error::invalid(files::json_problem(&text, &error), "correct the file, or fetch a fresh copy")
-            .within(path.display())
-    })
 }
 
 /// How deep the brackets outside of strings go.

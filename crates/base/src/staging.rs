@@ -26,13 +26,30 @@ pub fn beside(path: &Path) -> PathBuf {
     path.with_file_name(name)
 }
 
+/// A place for a file or folder, which is removed when this is dropped, or by [`abandon`].
+pub struct Temporary(PathBuf);
+
+impl Temporary {
+    pub fn at(path: PathBuf) -> Self {
+        unfinished().push(path.clone());
+        Self(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Temporary {
+    fn drop(&mut self) {
+        remove(&self.0);
+        unfinished().retain(|path| *path != self.0);
+    }
+}
+
 /// Runs `build`, and then removes whatever is still at `staging`.
 pub fn with<T>(staging: &Path, build: impl FnOnce(&Path) -> T) -> T {
-    unfinished().push(staging.to_owned());
-    let outcome = build(staging);
-    remove(staging);
-    unfinished().retain(|path| path != staging);
-    outcome
+    build(Temporary::at(staging.to_owned()).path())
 }
 
 /// Runs a few quick steps that [`abandon`] must not come between or after. They start no staging.

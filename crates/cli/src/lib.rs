@@ -80,8 +80,7 @@ pub fn run(launcher: Vec<OsString>, arguments: &[OsString]) -> ExitCode {
         Err(error) => error.exit(),
     };
     let terminal = Terminal::new(cli.json);
-    let handles_signals = matches!(cli.command, Command::Chat(_) | Command::Serve(_) | Command::Train(_));
-    if !handles_signals && let Err(error) = signals::tidy_up_when_stopped() {
+    if let Err(error) = signals::tidy_up_when_stopped() {
         return fail(&terminal, &error);
     }
     let outcome = match cli.command {

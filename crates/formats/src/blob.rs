@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 
-use anekit_base::{Error, Result};
+use anekit_base::{Error, Result, files};
 use anekit_ir::{Constant, DType, Tensor, Type};
 use bytes::Bytes;
 
@@ -111,7 +111,7 @@ impl BlobFile {
 
     /// The tensor whose record is at `offset`. It shares the file's bytes.
     pub fn tensor(&self, offset: u64, ty: Type) -> Result<Tensor> {
-        if self.bytes.starts_with(b"version https://git-lfs") {
+        if files::is_lfs_pointer(&self.bytes) {
             return Err(Error::invalid("this is a Git LFS pointer, not weights", "run `git lfs pull`"));
         }
         let mismatch = |what: String| {

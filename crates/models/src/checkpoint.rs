@@ -55,7 +55,7 @@ impl Checkpoint {
             )),
         };
         let shards: Vec<PathBuf> =
-            limits::read_json::<Index>(&index)?.shards().into_iter().map(present).collect::<Result<_>>()?;
+            files::read_json::<Index>(&index)?.shards().into_iter().map(present).collect::<Result<_>>()?;
         Ok([vec![index], shards].concat())
     }
 
@@ -65,7 +65,7 @@ impl Checkpoint {
         if !index.ends_with(INDEX_FILE) {
             return Self::open_file(index);
         }
-        let (index, mut tensors) = (limits::read_json::<Index>(index)?, HashMap::new());
+        let (index, mut tensors) = (files::read_json::<Index>(index)?, HashMap::new());
         for shard in shards {
             let is_listed = |name: &String| {
                 index.weight_map.get(name).is_some_and(|listed| folder.join(listed) == *shard)
@@ -82,7 +82,7 @@ impl Checkpoint {
         let header = header.filter(|&length| length < bytes.len()).unwrap_or(0);
         limits::JSON.check(header).map_err(|error| error.within(path.display()))?;
         let file = SafeTensors::deserialize(&bytes).map_err(|error| {
-            let remedy = match bytes.starts_with(b"version https://git-lfs") {
+            let remedy = match files::is_lfs_pointer(&bytes) {
                 true => "it is a Git LFS pointer; run `git lfs pull`",
                 false => "it may be cut short; delete it and fetch it again",
             };

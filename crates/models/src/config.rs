@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anekit_base::{Error, Result, limits};
+use anekit_base::{Error, Result, files, limits};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -50,7 +50,7 @@ pub struct Config {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::from_json(&limits::read_json(path)?).map_err(|error| error.within(path.display()))
+        Self::from_json(&files::read_json(path)?).map_err(|error| error.within(path.display()))
     }
 
     pub fn from_json(json: &Value) -> Result<Self> {

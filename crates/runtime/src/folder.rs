@@ -5,7 +5,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anekit_base::{Error, Result, files, limits, staging};
+use anekit_base::{Error, Result, files, staging};
 use anekit_compiler::{Chip, Function, Placement};
 use anekit_formats::blob::BlobWriter;
 use anekit_formats::mil;
@@ -51,7 +51,7 @@ impl CompiledFolder {
             Error::invalid(format!("{}: {why}", file.display()), "compile the model again")
         };
         let json: serde_json::Value =
-            limits::read_json(&file).map_err(|error| error.with_remedy("compile the model again"))?;
+            files::read_json(&file).map_err(|error| error.with_remedy("compile the model again"))?;
         match json["version"].as_u64().filter(|_| json["format"] == FORMAT) {
             Some(1) => {}
             Some(version) => {

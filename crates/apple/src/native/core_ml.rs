@@ -22,12 +22,15 @@ const IMAGE: i64 = 4;
 const ARRAY: i64 = 5;
 
 /// Sends a method that returns nil and leaves an error when it fails.
-pub fn attempt(
+///
+/// # Safety
+/// `send` must leave nil in its argument, or an object that lives until the enclosing pool is drained.
+pub unsafe fn attempt(
     what: &str,
     send: impl FnOnce(&mut *mut AnyObject) -> Result<Id, Failure>,
 ) -> Result<Id, Failure> {
     let mut error = ptr::null_mut();
-    // SAFETY: it is nil or an object that lives until the enclosing pool is drained.
+    // SAFETY: the caller's promise.
     send(&mut error).map_err(|failure| match unsafe { error.as_ref() } {
         Some(error) => foundation::explain(&what, Some(error)),
         None => failure,
@@ -61,7 +64,10 @@ impl CoreMlModel {
             let compiled = url(&scratch.as_ref().map_or(Ok(path.clone()), |to| compile(&path, to))?)?;
             let configuration = send::new_configuration()?;
             send::set_compute_units(&configuration, code(units))?;
-            let model = attempt("loading", |error| send::load(Some(&compiled), Some(&configuration), error))?;
+            // SAFETY: only the method writes the error.
+            let model = unsafe {
+                attempt("loading", |error| send::load(Some(&compiled), Some(&configuration), error))
+            }?;
             // Before macOS 15 there are no states, and no method that lists them.
             let states = send::states(&*send::description(&model)?).map_or(0, |all| entries(&all).len());
             let state = (states > 0).then(|| send::new_state(&model)).transpose()?;
@@ -82,10 +88,15 @@ impl CoreMlModel {
             let description = send::description(&loaded.model)?;
             let features = features(&description, &inputs)?;
             let start = Instant::now();
-            let results = attempt("the prediction", |error| match &loaded.state {
-                Some(state) => send::predict_with_state(&loaded.model, Some(&features), Some(state), error),
-                None => send::predict(&loaded.model, Some(&features), error),
-            })?;
+            // SAFETY: only the method writes the error.
+            let results = unsafe {
+                attempt("the prediction", |error| match &loaded.state {
+                    Some(state) => {
+                        send::predict_with_state(&loaded.model, Some(&features), Some(state), error)
+                    }
+                    None => send::predict(&loaded.model, Some(&features), error),
+                })
+            }?;
             let elapsed = start.elapsed();
             let mut outputs = Vec::new();
             for (name, output) in entries(&*send::outputs(&description)?) {
@@ -112,7 +123,8 @@ fn code(units: ComputeUnits) -> i64 {
 /// Core ML leaves its result in the temporary folder for the caller to remove.
 fn compile(source: &Path, scratch: &Scratch) -> Result<PathBuf, Failure> {
     let source = url(source)?;
-    let made = attempt("compiling", |error| send::compile(Some(&source), error))?;
+    // SAFETY: only the method writes the error.
+    let made = unsafe { attempt("compiling", |error| send::compile(Some(&source), error)) }?;
     let made = foundation::path_of(&made).ok_or_else(|| failed("the compiled model has no path"))?;
     let kept = scratch.path().join("model.mlmodelc");
     Ok(if fs::rename(&made, &kept).is_ok() { kept } else { made })
@@ -148,7 +160,8 @@ fn features(description: &AnyObject, given: &[Array]) -> Result<Id, Failure> {
         values.push((name.as_str(), value));
     }
     let (features, values) = (send::allocate_features()?, dictionary(&values));
-    attempt("gathering the inputs", |error| send::init_features(&features, Some(&values), error))
+    // SAFETY: only the method writes the error.
+    unsafe { attempt("gathering the inputs", |error| send::init_features(&features, Some(&values), error)) }
 }
 
 fn black_image(constraint: &AnyObject) -> Result<Id, Failure> {

@@ -33,17 +33,15 @@ pub use event::Event;
 pub(crate) use io_report::Subscription;
 pub use program::Program;
 pub use request::Request;
+pub use scratch::remove_temporary_folders;
 pub use storage::{HostAccess, Storage};
 pub use tracer::Tracer;
 
+use crate::types::unavailable;
 use crate::{Failure, FailureKind};
 
 fn failed(message: impl Into<String>) -> Failure {
     Failure::new(FailureKind::Failed, message)
-}
-
-fn unavailable(message: impl Into<String>) -> Failure {
-    Failure::new(FailureKind::Unavailable, message)
 }
 
 /// No lock here guards a state that a panic could leave half changed.

@@ -47,7 +47,6 @@ enum Way {
 pub struct Model {
     model: Id,
     way: Way,
-    /// `{}`, never nil.
     /// For loading and evaluating.
     options: Id,
     is_loaded: bool,

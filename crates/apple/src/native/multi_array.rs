@@ -96,7 +96,9 @@ pub fn make(constraint: &AnyObject, given: Option<&Array>) -> Result<Id, Failure
         None => send::shape(constraint)?,
     };
     let blank = send::allocate_array()?;
-    let array = attempt("making an array", |error| send::init_array(&blank, Some(&shape), code, error))?;
+    // SAFETY: only the method writes the error.
+    let array =
+        unsafe { attempt("making an array", |error| send::init_array(&blank, Some(&shape), code, error)) }?;
     let view = View::of(&array)?;
     let values = given.iter().flat_map(|given| given.values.iter().copied()).chain(std::iter::repeat(0.0));
     for (offset, value) in view.offsets().zip(values) {

@@ -14,6 +14,11 @@ use crate::Failure;
 /// Once for each user, with the process that made it: a forked child must not remove its parent's.
 static FOLDERS: Mutex<Vec<(u32, PathBuf)>> = Mutex::new(Vec::new());
 
+/// For a process that is about to end without running its exit handlers.
+pub fn remove_temporary_folders() {
+    remove_all();
+}
+
 extern "C" fn remove_all() {
     if let Ok(folders) = FOLDERS.try_lock() {
         for (_, folder) in folders.iter().filter(|(owner, _)| *owner == process::id()) {

@@ -77,10 +77,11 @@ impl Wrapper {
         let values = threads::guarded(selector, || Ok(values())).unwrap_or_default();
         let entry = Entry::begin(selector, self.evaluates, selector.split(':').zip(values).collect());
         // The caller's place may be null, or hold rubbish that a bare NO would leave there.
-        let mut own_error = ptr::null_mut();
+        let mut own_error: raw::Object = ptr::null_mut();
         let result = call(&raw mut own_error);
         let end = Instant::now();
-        if !error.is_null() {
+        // An original that leaves no error leaves the caller's place as it was.
+        if !error.is_null() && !own_error.is_null() {
             // SAFETY: the caller's promise.
             unsafe { error.write(own_error) };
         }
@@ -117,15 +118,15 @@ impl Reported for raw::Bool {
 mod show {
     use super::{Id, foundation, msg_send, raw};
 
-    pub unsafe fn Bool(value: raw::Bool) -> String {
+    pub fn Bool(value: raw::Bool) -> String {
         if value.as_bool() { "YES" } else { "NO" }.into()
     }
 
-    pub unsafe fn U32(value: u32) -> String {
+    pub fn U32(value: u32) -> String {
         value.to_string()
     }
 
-    pub unsafe fn U64(value: u64) -> String {
+    pub fn U64(value: u64) -> String {
         value.to_string()
     }
 

@@ -11,6 +11,7 @@ use anekit_runtime::doctor::{
 };
 use clap::Args;
 
+use super::STAND_IN_BANNER;
 use crate::terminal::Terminal;
 
 const PAGE_WIDTH: usize = 100;
@@ -43,8 +44,7 @@ fn page(report: &Report) -> String {
     let Report { version, system, available, .. } = report;
     let mut lines = vec![format!("anekit {version} on {} ({})", system.os, system.architecture)];
     if report.stand_in {
-        lines
-            .push("This is the stand-in for Apple's frameworks. Nothing below was measured on a Mac.".into());
+        lines.push(STAND_IN_BANNER.into());
     }
     lines.extend(report.engine.iter().map(identity));
     if !report.symbols.is_empty() {

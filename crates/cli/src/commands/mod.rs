@@ -42,6 +42,10 @@ pub use self::trace::Trace;
 pub use self::train::Train;
 use crate::terminal::Terminal;
 
+/// Heads what a build for tests prints in place of a Mac's results.
+const STAND_IN_BANNER: &str =
+    "This is the stand-in for Apple's frameworks. Nothing below was measured on a Mac.";
+
 /// The flags of every command that computes.
 #[derive(Args)]
 struct Compute {

@@ -10,6 +10,7 @@ use anekit_apple::{
 use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
 
+use super::STAND_IN_BANNER;
 use crate::inputs;
 use crate::terminal::{Terminal, harmless};
 
@@ -189,9 +190,7 @@ fn described(call: &Call) -> Value {
 fn listing(steps: &[Step], trace: &anekit_apple::Trace) -> String {
     let mut lines = Vec::new();
     if IS_STAND_IN {
-        lines.push(
-            "This is the stand-in for Apple's frameworks. Nothing below was measured on a Mac.\n".into(),
-        );
+        lines.push(format!("{STAND_IN_BANNER}\n"));
     }
     lines.push(format!("{:>10} {:>10} thread", "at ms", "took ms"));
     let mut calls = trace.calls.iter().peekable();

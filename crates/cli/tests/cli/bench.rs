@@ -101,6 +101,23 @@ fn models_get_the_estimates_of_check() {
 }
 
 #[test]
+fn any_function_can_be_timed() {
+    let sandbox = Sandbox::new();
+    let function = |name: &str, rows: usize| {
+        let ty = format!("tensor<fp16, [{rows}, 1024]>");
+        format!("func {name}<ios18>({ty} x) {{ {ty} y = relu(x = x); }} -> (y);")
+    };
+    sandbox
+        .write("two.mil", format!("program(1.3) {{ {} {} }}", function("small", 1), function("large", 4096)));
+    sandbox.fails("bench two.mil --chip m4", 2, &["--function"]);
+    let ms = |name| {
+        number(&sandbox.succeeds(&format!("bench two.mil --chip m4 --function {name}"))["rows"][0]["ms"])
+    };
+    assert!(ms("large") > ms("small"));
+    sandbox.fails("bench depth --chip m4 --function small", 2, &["--function"]);
+}
+
+#[test]
 fn bad_input_is_refused_before_any_work() {
     let sandbox = Sandbox::with_program();
     sandbox.fails("bench matmull --chip m4", 2, &["matmull is no suite", "dispatch, matmul"]);

@@ -1,11 +1,14 @@
 //! A full disk and Ctrl-C leave what was there, and nothing else.
 
 use std::fs;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Child, Command, ExitStatus, Stdio};
 
-use crate::sandbox::{ANEKIT, Sandbox, assert_failure};
+use nix::sys::signal::{self, SIGHUP, SIGINT, SIGTERM, SigHandler, Signal};
+use nix::unistd::Pid;
+
+use crate::sandbox::{ANEKIT, Sandbox, assert_failure, fixture};
 
 fn names(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -14,6 +17,29 @@ fn names(folder: &Path) -> Vec<String> {
 
 fn has_partial(folder: &Path) -> bool {
     names(folder).iter().any(|name| name.ends_with(".partial"))
+}
+
+#[allow(unsafe_code)]
+fn start(command: &mut Command, handler: SigHandler) -> Child {
+    // SAFETY: the handler is the default or none, so no code is installed.
+    let set = move |which| unsafe { signal::signal(which, handler) }.map(drop);
+    // SAFETY: the closure makes only system calls, as is required after a fork.
+    unsafe { command.pre_exec(move || Ok([SIGINT, SIGHUP].into_iter().try_for_each(set)?)) };
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+}
+
+/// Even if the tests themselves were started with it ignored.
+pub fn start_heeding_ctrl_c(command: &mut Command) -> Child {
+    start(command, SigHandler::SigDfl)
+}
+
+#[track_caller]
+pub fn signal_when(child: &mut Child, which: Signal, is_time: impl Fn() -> bool) -> ExitStatus {
+    while !is_time() {
+        assert!(child.try_wait().unwrap().is_none(), "it ended too soon");
+    }
+    signal::kill(Pid::from_raw(child.id() as i32), which).unwrap();
+    child.wait().unwrap()
 }
 
 #[test]
@@ -38,19 +64,37 @@ fn ctrl_c_while_compiling_leaves_nothing_behind_and_keeps_the_old_result() {
     let sandbox = Sandbox::with_vocabulary(1 << 16);
     sandbox.succeeds("compile model -o out");
     let plan = fs::read(sandbox.path("out/plan.json")).unwrap();
-    for (line, folder) in [
-        ("compile model -o out --chip m1 --device sim:m1", "."),
-        ("generate model --prompt w9", "cache/compiled"),
+    for (line, folder, signal) in [
+        ("compile model -o out --chip m1 --device sim:m1", ".", SIGINT),
+        ("generate model --prompt w9", "cache/compiled", SIGINT),
+        ("generate model --prompt w9", "cache/compiled", SIGHUP),
+        ("chat model --device sim", "cache/compiled", SIGINT),
+        ("serve model --device sim --port 0", "cache/compiled", SIGTERM),
     ] {
-        let mut child = sandbox.command(line).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        while !has_partial(&sandbox.path(folder)) {
-            assert!(child.try_wait().unwrap().is_none(), "{line} ended too soon");
-        }
-        nix::sys::signal::kill(nix::unistd::Pid::from_raw(child.id() as i32), nix::sys::signal::SIGINT)
-            .unwrap();
-        assert_eq!(child.wait().unwrap().signal(), Some(2));
+        let mut child = start_heeding_ctrl_c(&mut sandbox.command(line));
+        let status = signal_when(&mut child, signal, || has_partial(&sandbox.path(folder)));
+        assert_eq!(status.signal(), Some(signal as i32), "{line}");
         assert!(!has_partial(&sandbox.path(folder)), "{line}");
     }
     assert_eq!(fs::read(sandbox.path("out/plan.json")).unwrap(), plan);
     sandbox.succeeds("generate out --prompt w9 --max-tokens 1");
+}
+
+#[test]
+fn a_signal_that_the_parent_ignores_ends_nothing() {
+    let sandbox = Sandbox::with_vocabulary(1 << 16);
+    let mut child = start(&mut sandbox.command("compile model -o out"), SigHandler::SigIgn);
+    assert!(signal_when(&mut child, SIGINT, || has_partial(&sandbox.path("."))).success());
+    assert!(sandbox.path("out/plan.json").exists());
+}
+
+#[test]
+fn ctrl_c_removes_the_encoder_that_bench_has_compiled() {
+    let sandbox = Sandbox::new();
+    let (temporary, mut command) = (sandbox.path("temporary"), sandbox.command("bench --chip m4"));
+    fs::create_dir(&temporary).unwrap();
+    let mut child = start_heeding_ctrl_c(command.arg(fixture("encoders/plain")).env("TMPDIR", &temporary));
+    let is_in_use = || names(&temporary).iter().any(|name| !names(&temporary.join(name)).is_empty());
+    assert_eq!(signal_when(&mut child, SIGINT, is_in_use).signal(), Some(2));
+    assert_eq!(names(&temporary), [""; 0]);
 }

@@ -95,6 +95,10 @@ fn settings_are_refused_by_their_size_and_nesting() {
     for (name, line) in [
         ("config.json", generate),
         ("model.safetensors.index.json", generate),
+        ("config.json", "check model"),
+        ("config.json", "embed model w9 --device cpu"),
+        ("generation_config.json", generate),
+        ("tokenizer_config.json", generate),
         ("plan.json", generate),
         ("checkpoint/run.json", resume),
     ] {
@@ -109,11 +113,23 @@ fn settings_are_refused_by_their_size_and_nesting() {
     sandbox.write("model/model.safetensors", (65u64 << 20).to_le_bytes());
     lengthen(&sandbox, "model/model.safetensors", 66 << 20);
     assert_refused(&sandbox, generate, "64 MiB");
-    for (key, size, limit) in [("num_hidden_layers", 4097, "4096 layers"), ("vocab_size", 1 << 25, "2^24")] {
+    for (key, size, limit) in
+        [("num_hidden_layers", 4097, "4096 layers"), ("vocab_size", 1 << 25, "2^24 for")]
+    {
         let sandbox = Sandbox::with("tied");
         sandbox.edit_json("model/config.json", |config| config[key] = size.into());
         assert_refused(&sandbox, generate, limit);
     }
+}
+
+/// Some real ones have over 30 MB, and they grow with the vocabulary.
+#[test]
+fn a_tokenizer_is_no_file_of_settings() {
+    let sandbox = Sandbox::with("tied");
+    let tokenizer = fs::read(sandbox.path("model/tokenizer.json")).unwrap();
+    sandbox.write("model/tokenizer.json", [tokenizer, vec![b' '; 64 << 20]].concat());
+    let found = sandbox.succeeds("generate model --prompt w9 --raw --max-tokens 1 --device cpu");
+    assert!(found["prompt_tokens"].as_array().unwrap().ends_with(&[9.into()]), "{found}");
 }
 
 #[test]

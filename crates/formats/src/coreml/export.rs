@@ -6,7 +6,7 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use anekit_base::{Error, Result, files, limits, staging};
+use anekit_base::{Error, Result, files, staging};
 use anekit_ir::{DType, Graph, Port, Tensor, Type};
 use prost::Message;
 use serde_json::json;
@@ -29,7 +29,7 @@ const WEIGHTS_ID: &str = "6B1F0C52-3D7A-4E19-9A44-A2E417C0DE02";
 /// `images` names the ports that are images. `out` may be new, empty, or an earlier package of anekit's.
 pub fn write_package(graph: &Graph, images: &[(String, ColorSpace)], out: &Path) -> Result<()> {
     let is_used = out.is_file() || fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_some());
-    let old: serde_json::Value = limits::read_json(&out.join(MANIFEST)).unwrap_or_default();
+    let old: serde_json::Value = files::read_json(&out.join(MANIFEST)).unwrap_or_default();
     if is_used && old["rootModelIdentifier"] != MODEL_ID {
         return Err(Error::invalid(
             format!("{} exists, and is not a package that anekit wrote", out.display()),

@@ -88,7 +88,7 @@ impl Container {
 
     fn protobuf(file: &Path) -> Result<Self> {
         let (bytes, name) = (map_protobuf(file)?, file.display());
-        if bytes.starts_with(b"version https://git-lfs") {
+        if files::is_lfs_pointer(&bytes) {
             return Err(Error::invalid(format!("{name} is a Git LFS pointer"), "run `git lfs pull`"));
         }
         let model = proto::Model::decode(bytes).map_err(|_| {
@@ -176,7 +176,7 @@ fn default_shape(feature: &proto::Feature) -> Option<(String, Vec<usize>)> {
 
 fn root_model(package: &Path) -> Result<PathBuf> {
     let (file, remedy) = (package.join(MANIFEST), "the package is incomplete; fetch a fresh copy");
-    let manifest: serde_json::Value = limits::read_json(&file).map_err(|error| error.with_remedy(remedy))?;
+    let manifest: serde_json::Value = files::read_json(&file).map_err(|error| error.with_remedy(remedy))?;
     let root = manifest["rootModelIdentifier"].as_str();
     let path = root.and_then(|root| manifest["itemInfoEntries"][root]["path"].as_str());
     let path =

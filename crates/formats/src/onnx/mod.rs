@@ -64,7 +64,7 @@ fn decode_model(path: &Path) -> Result<(proto::Model, proto::Graph, Option<i64>)
     limits::MODEL_FILE.check_file(path)?;
     let bytes = files::map(path)?;
     let name = path.display();
-    if bytes.starts_with(b"version https://git-lfs") {
+    if files::is_lfs_pointer(&bytes) {
         return Err(Error::invalid(
             format!("{name} is a Git LFS pointer, not a model"),
             "run `git lfs pull`",

@@ -128,5 +128,12 @@ pub(crate) fn spelt(ty: &Type, tensor: &Tensor) -> String {
         dtype if dtype.is_float() => format!("{:?}", value as f32),
         _ => value.to_string(),
     };
-    format!("{ty}({})", tensor.values().map(element).collect::<Vec<_>>().join(", "))
+    // An f64 has too few digits for 64-bit integers.
+    let words = tensor.bytes().as_chunks().0.iter().copied();
+    let elements: Vec<_> = match tensor.dtype() {
+        DType::Int64 => words.map(|word| i64::from_le_bytes(word).to_string()).collect(),
+        DType::Uint64 => words.map(|word| u64::from_le_bytes(word).to_string()).collect(),
+        _ => tensor.values().map(element).collect(),
+    };
+    format!("{ty}({})", elements.join(", "))
 }

@@ -11,7 +11,7 @@ use object::LittleEndian as LE;
 use object::read::macho::MachHeader;
 
 pub use self::ports::Port;
-pub use self::registers::Family;
+use self::registers::Family;
 pub use self::tasks::{Register, Task};
 use crate::Segment;
 use crate::container::{Container, Symbol};
@@ -24,8 +24,6 @@ pub struct Hwx {
     /// As in `h16`: the compiler's target, or else what the subtype stands for.
     pub chip: Option<String>,
     pub subtype: u32,
-    /// How its tasks are encoded, if that is known.
-    pub family: Option<Family>,
     pub compiler: Option<String>,
     /// The compiler's command line: each flag, and its value if it has one.
     pub flags: Vec<(String, Option<String>)>,
@@ -64,7 +62,6 @@ pub fn read(bytes: &[u8]) -> Result<Hwx> {
     Ok(Hwx {
         chip: target.or(chip.map(String::from)),
         subtype,
-        family,
         compiler: banner.lines().nth(1).map(String::from),
         flags,
         ports: ports::read(&container, &symbols, &budget)?,

@@ -22,7 +22,7 @@ pub fn infer(suite: Suite, section: &Section, measured: bool) -> Vec<Finding> {
         (Suite::Int8, _) => all.iter().map(|series| series.peak("TOPS", section.advertised_tops)).collect(),
         // The latency model knows none of the other suites' differences.
         _ if !measured => Vec::new(),
-        (Suite::Queue, [blocking, queued]) => vec![queued.best_depth(blocking)],
+        (Suite::Queue, [blocking, queued]) => vec![queued.at_best(blocking), queued.best_depth()],
         (Suite::Compile, [cached, cold]) => vec![cold.against(cached), cold.compiled_size()],
         (_, [first, second]) => vec![second.against(first)],
         _ => Vec::new(),
@@ -167,19 +167,21 @@ impl<'a> Series<'a> {
         self.finding("ratio", "times", found, &format!("No size has a time for both {own} and {other}."))
     }
 
-    fn best_depth(&self, blocking: &Self) -> Finding {
-        let best = self.timed.iter().min_by(|a, b| a.ms.total_cmp(&b.ms));
-        let found = best.zip(blocking.timed.first()).map(|(best, blocking)| {
-            let (ratio, depth) = (best.ms / blocking.ms, best.size);
-            (
-                ratio,
-                format!(
-                    "At best, with {depth} in flight, a run takes {} times a blocking one.",
-                    rounded(ratio)
-                ),
-            )
-        });
+    fn quickest(&self) -> Option<&Point> {
+        self.timed.iter().min_by(|a, b| a.ms.total_cmp(&b.ms))
+    }
+
+    fn at_best(&self, blocking: &Self) -> Finding {
+        let ratio = self.quickest().zip(blocking.timed.first()).map(|(own, other)| own.ms / other.ms);
+        let text = |ratio| format!("At best, a queued run takes {} times a blocking one.", rounded(ratio));
+        let found = ratio.map(|ratio| (ratio, text(ratio)));
         self.finding("ratio", "times", found, "Queued and blocking runs were not both timed.")
+    }
+
+    fn best_depth(&self) -> Finding {
+        let found =
+            self.quickest().map(|it| (it.size, format!("Runs are quickest with {} in flight.", it.size)));
+        self.finding("depth", "runs", found, "No queued run was timed.")
     }
 
     fn compiled_size(&self) -> Finding {
@@ -198,6 +200,7 @@ impl<'a> Series<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::suites::Method;
     use crate::bench::workload::Weights;
 
     const FLOOR_MS: f64 = 0.11;
@@ -262,6 +265,17 @@ mod tests {
             let finding = &inferred(suite, 0, usize::MAX, |_| FLOOR_MS)[0];
             assert_eq!((finding.name, finding.value), (name, None));
         }
+    }
+
+    #[test]
+    fn the_queue_gives_its_best_depth_and_what_that_gains() {
+        let rows = Suite::Queue.cases(false).into_iter().map(|case| {
+            let is_best = matches!(case.method, Method::Queued(8));
+            case.label(Suite::Queue, Row::estimated(if is_best { 0.5 } else { 2.0 }, None))
+        });
+        let found = infer(Suite::Queue, &Section { rows: rows.collect(), ..Section::default() }, true);
+        assert_near(&found[0], "ratio", 0.25);
+        assert_near(&found[1], "depth", 8.0);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 //!
 //! The simulator's own speed says nothing about a chip, so nothing here is ever timed on it.
 
+mod answer;
 mod direct;
 mod findings;
 mod fit;
@@ -15,6 +16,7 @@ use anekit_apple::IS_STAND_IN;
 use anekit_base::{ErrorKind, Event, Reporter, Result};
 use anekit_compiler::{Chip, cost};
 
+pub use self::answer::Element;
 use self::direct::Rig;
 pub use self::report::{
     Conditions, Finding, Machine, Origin, Power, Published, Quantity, Row, Section, State, rounded,
@@ -32,6 +34,7 @@ pub struct Lab {
     /// `None` where times are estimated.
     rig: Option<Rig>,
     reporter: Reporter,
+    has_run_a_suite: bool,
 }
 
 impl Lab {
@@ -73,14 +76,12 @@ impl Lab {
             compiles: if quick { 1 } else { 5 },
             hardware_time_unavailable: None,
         });
-        Ok(Self { origin, rig, reporter })
+        Ok(Self { origin, rig, reporter, has_run_a_suite: false })
     }
 
     /// For timing other work on the engine; `None` where times are estimated.
     pub fn timer(&mut self) -> Option<&mut Timer> {
-        let rig = self.rig.as_mut()?;
-        rig.hardware_time_unavailable = Some("it is read only in the suites".into());
-        Some(&mut rig.timer)
+        self.rig.as_mut().map(|rig| &mut rig.timer)
     }
 
     pub fn run(&mut self, suite: Suite) -> Result<Section> {
@@ -88,6 +89,7 @@ impl Lab {
         let (name, title, size_label, shows) = suite.heading();
         let mut section =
             Section { name, title: title.into(), size_label: Some(size_label), shows, ..Section::default() };
+        self.has_run_a_suite = true;
         if measured {
             self.reporter.send(Event::Working(&format!("measuring the suite {name}")));
         }
@@ -120,10 +122,11 @@ impl Lab {
             let why = Some("only a run on the engine gives it".to_owned());
             return Conditions { idle: None, power_unavailable: why.clone(), hardware_time_unavailable: why };
         };
+        let unasked = (!self.has_run_a_suite).then(|| "it is read only in the suites".into());
         Conditions {
             idle: timer.idle(),
             power_unavailable: timer.power_unavailable,
-            hardware_time_unavailable,
+            hardware_time_unavailable: hardware_time_unavailable.or(unasked),
         }
     }
 }

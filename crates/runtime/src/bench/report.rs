@@ -155,7 +155,7 @@ pub struct Published {
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub suite: &'static str,
-    /// `floor`, `peak`, `bandwidth`, `cliff`, `stall`, `ratio` or `size`.
+    /// `floor`, `peak`, `bandwidth`, `cliff`, `stall`, `ratio`, `depth` or `size`.
     pub name: &'static str,
     pub series: String,
     pub measured: bool,

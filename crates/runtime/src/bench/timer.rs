@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anekit_apple::{PowerMeter, PowerReading};
 use anekit_base::Result;
 
+use super::answer::{self, Element};
 use super::fit::quantile;
 use super::report::{Power, Row, State};
 
@@ -64,12 +65,34 @@ impl Timer {
             }
             Ok(laps)
         };
-        repeat(1, self.warm_up)?;
-        let (least, window) = (self.least_laps, self.window);
-        let (laps, reading): (Result<_>, _) = self.metered(|| repeat(least, window));
-        let row = summary(&laps?);
-        let power = reading.and_then(|reading| self.power(reading, row.runs));
-        Ok(Row { power, ..row })
+        // The first lap may load or compile, which is no part of the draw.
+        repeat(1, Duration::ZERO)?;
+        // The engine is idle while the meter waits for its first reading, so the warm-up comes after that.
+        let (warm_up, least, window) = (self.warm_up, self.least_laps, self.window);
+        let (laps, reading): (Result<_>, _) =
+            self.metered(|| Ok((repeat(0, warm_up)?, repeat(least, window)?)));
+        let (warming, timed) = laps?;
+        let metered_runs = warming.iter().chain(&timed).map(|lap| lap.runs).sum();
+        let power = reading.and_then(|reading| self.power(reading, Some(metered_runs)));
+        Ok(Row { power, ..summary(&timed) })
+    }
+
+    /// Times `run`, and checks that its last answer is its first.
+    pub fn time_and_compare<T: Element>(
+        &mut self,
+        mut run: impl FnMut() -> Result<(Vec<T>, Lap)>,
+    ) -> Result<Row> {
+        let (mut first, mut last) = (None, Vec::new());
+        let row = self.time(|| {
+            let (answer, lap) = run()?;
+            if first.is_none() {
+                first = Some(answer)
+            } else {
+                last = answer
+            }
+            Ok(lap)
+        })?;
+        Ok(answer::checked(row, &first.unwrap_or_default(), &last))
     }
 
     /// The draw with nothing running. It is read last, since only a counter that has moved is believed.
@@ -130,6 +153,19 @@ mod tests {
             [(8, 4), (900, 1), (3, 1)].map(|(ms, runs)| Lap { elapsed: Duration::from_millis(ms), runs });
         let row = summary(&laps);
         assert_eq!((row.ms, row.p10_ms, row.runs), (Some(3.0), Some(2.2), Some(6)));
+    }
+
+    #[test]
+    fn the_warm_up_is_not_among_the_times() {
+        let (warm_up, window) = (Duration::from_millis(1), Duration::ZERO);
+        let mut timer = Timer { warm_up, window, least_laps: 3, meter: None, power_unavailable: None };
+        let mut count = 0;
+        let row = timer.time(|| {
+            count += 1;
+            Ok(Lap { elapsed: Duration::from_secs(count), runs: 1 })
+        });
+        let row = row.unwrap();
+        assert_eq!((row.runs, row.ms), (Some(3), Some(1e3 * (count - 1) as f64)));
     }
 
     #[test]

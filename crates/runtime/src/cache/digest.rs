@@ -9,7 +9,7 @@ use anekit_base::{Error, Result, files};
 use super::Cache;
 
 /// Raise this when the compiler's output changes within one version.
-const REVISION: &str = "3";
+const REVISION: &str = "4";
 const NAME_DIGITS: usize = 32;
 /// Smaller files are hashed every time.
 const LARGE: u64 = 4 << 20;

@@ -3,11 +3,10 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anekit_base::{Error, Result, files};
+use anekit_base::{Error, Result, files, folders};
 use serde::{Deserialize, Serialize};
 
 use super::digest::{hash_file, stamp};
-use super::files_below;
 
 const FILE: &str = "entry.json";
 
@@ -45,10 +44,8 @@ impl Manifest {
 
     pub fn write(entry: &Path, description: &str) -> Result<()> {
         let mut hashes = Hashes::default();
-        let record = |file: &PathBuf| {
-            hashes.record(entry, file.strip_prefix(entry).expect("it was found below the entry"))
-        };
-        let files = files_below(entry).iter().map(record).collect::<Result<_>>()?;
+        let record = |file: &PathBuf| hashes.record(entry, file);
+        let files = folders::files_below(entry)?.iter().map(record).collect::<Result<_>>()?;
         files::write_json(&entry.join(FILE), &Self { description: description.into(), files })
     }
 

@@ -11,7 +11,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anekit_base::{Error, ErrorKind, Event, Reporter, Result, files, staging};
+use anekit_base::{Error, ErrorKind, Event, Reporter, Result, files, folders, staging};
 
 pub use self::digest::Key;
 use self::manifest::Manifest;
@@ -194,16 +194,11 @@ pub(crate) fn remove(path: &Path) -> Result<()> {
     }
 }
 
-/// The files at or below a path, links among them.
-fn files_below(path: &Path) -> Vec<PathBuf> {
-    match fs::read_dir(path) {
-        Ok(entries) if !path.is_symlink() => {
-            entries.flatten().flat_map(|entry| files_below(&entry.path())).collect()
-        }
-        _ => vec![path.to_owned()],
-    }
-}
-
+/// Of a file or a folder. A link counts as itself, so a file with many is counted once.
 pub(crate) fn disk_bytes(path: &Path) -> u64 {
-    files_below(path).iter().filter_map(|file| fs::symlink_metadata(file).ok()).map(|found| found.len()).sum()
+    let size = |file: &Path| fs::symlink_metadata(file).map_or(0, |found| found.len());
+    match folders::files_below(path) {
+        Ok(files) if !path.is_symlink() => files.iter().map(|file| size(&path.join(file))).sum(),
+        _ => size(path),
+    }
 }

@@ -2,17 +2,23 @@
 
 use std::ops::Deref;
 
-use super::{Cache, Key, remove};
+use anekit_base::staging::Temporary;
+
+use super::{Cache, Key};
 
 /// It lies within the user's cache, where Apple's daemon reads real programs too, and where
 /// `anekit cache clear` finds it after a crash.
-pub(crate) struct TemporaryCache(Cache);
+pub(crate) struct TemporaryCache {
+    cache: Cache,
+    _folder: Temporary,
+}
 
 impl TemporaryCache {
     pub fn within(cache: &Cache) -> Self {
         let mut key = Key::new("temporary");
         key.add(&format!("{} {}", std::process::id(), fastrand::u64(..)));
-        Self(Cache::at(cache.engine_path(&key)))
+        let folder = Temporary::at(cache.engine_path(&key));
+        Self { cache: Cache::at(folder.path()), _folder: folder }
     }
 }
 
@@ -20,13 +26,6 @@ impl Deref for TemporaryCache {
     type Target = Cache;
 
     fn deref(&self) -> &Cache {
-        &self.0
-    }
-}
-
-impl Drop for TemporaryCache {
-    fn drop(&mut self) {
-        // A failure here should not cost the user the results.
-        let _ = remove(self.0.folder());
+        &self.cache
     }
 }

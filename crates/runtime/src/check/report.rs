@@ -19,7 +19,7 @@ pub struct Report {
     pub estimate_ms: Option<f64>,
     /// The same, with each program's inputs copied in and its outputs copied out.
     pub estimate_with_copies_ms: Option<f64>,
-    /// The part of `estimate_ms` that no compiler could save: the time to read each op's weights once.
+    /// The part of `estimate_ms` that reading each op's weights once takes.
     pub weight_streaming_ms: Option<f64>,
     /// The engine's share of the conv and matmul multiply-adds, from 0 to 1; `None` if there are none.
     pub engine_flop_share: Option<f64>,

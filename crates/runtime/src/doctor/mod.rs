@@ -23,7 +23,7 @@ pub use self::report::{
 use self::scrub::Scrubber;
 use crate::Settings;
 use crate::cache::TemporaryCache;
-use crate::device::ane::{NeuralEngine, forced_route};
+use crate::device::ane::{NeuralEngine, RECOVERING, forced_route};
 use crate::device::{Device, Processor};
 
 /// `all_routes` tries the forms that are attested only on e5rt on the other routes too. Each refusal
@@ -135,7 +135,7 @@ fn check_ops(
     // Refusals are in the report, and each check announces itself. That leaves the waits to explain.
     let outer = settings.reporter.clone();
     let reporter = Reporter::new(move |event| {
-        if matches!(event, Event::Working(what) if what.starts_with("waiting")) {
+        if matches!(event, Event::Working(RECOVERING)) {
             outer.send(event);
         }
     });

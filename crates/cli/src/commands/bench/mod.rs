@@ -7,7 +7,7 @@ mod text;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anekit::{Chip, Device, Error, ErrorKind, Result};
+use anekit::{Chip, Device, Error, ErrorKind, Options, Result};
 use anekit_base::files;
 use anekit_runtime::bench::{Conditions, Lab, Origin, Section, Suite};
 use anekit_runtime::folder::CompiledFolder;
@@ -15,7 +15,7 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use self::model::Subject;
-use super::{Compute, Shapes, parse};
+use super::{Compute, Shapes, parse, set};
 use crate::terminal::Terminal;
 
 const HELP: &str = "\
@@ -53,6 +53,9 @@ pub struct Bench {
     /// For a Core ML, MIL or ONNX model: NAME=FILE.npy or FILE.npz; may be repeated [default: random]
     #[arg(long)]
     input: Vec<String>,
+    /// The function of such a model to time [default: the model's own, else main]
+    #[arg(long, value_name = "NAME")]
+    function: Option<String>,
     #[command(flatten)]
     shapes: Shapes,
     #[command(flatten)]
@@ -63,16 +66,18 @@ impl Bench {
     pub fn execute(mut self, terminal: &Terminal) -> Result<()> {
         self.plot.as_deref().map(check_plot_path).transpose()?;
         self.compute.device = self.chip.map_or(self.compute.device, |chip| Device::Sim(Some(chip)));
-        let mut options = self.shapes.apply(self.compute.options(terminal));
+        let options = set(self.compute.options(terminal), self.function.clone(), Options::function);
+        let mut options = self.shapes.apply(options);
         let suite = self.target.as_ref().and_then(|target| Suite::from_name(target.to_str()?));
         let (suites, subject) = match (suite, &self.target) {
             (Some(suite), _) => (vec![suite], None),
             (None, Some(path)) => (Vec::new(), Some(Subject::of(path, &options)?)),
             (None, None) => (Suite::ALL.to_vec(), None),
         };
-        let has_tensor_flags = !self.input.is_empty() || !self.shapes.shapes.is_empty();
+        let has_tensor_flags =
+            !self.input.is_empty() || !self.shapes.shapes.is_empty() || self.function.is_some();
         if has_tensor_flags && !subject.as_ref().is_some_and(Subject::takes_tensors) {
-            let cause = "--input and --shape are for Core ML, MIL and ONNX models";
+            let cause = "--input, --shape and --function are for Core ML, MIL and ONNX models";
             return Err(Error::invalid(cause, "leave them out"));
         }
         let folder = subject.as_ref().and_then(|subject| CompiledFolder::open(subject.path).ok());

@@ -8,7 +8,8 @@ use anekit::{
     Chip, Device, Encoder, Error, ErrorKind, GenerateOptions, LanguageModel, Model, ModelKind, Options, Port,
     Prompt, Result, Tensor, model_kind,
 };
-use anekit_runtime::bench::{Lab, Lap, Quantity, Row, Section, Suite, Timer};
+use anekit_base::staging::Temporary;
+use anekit_runtime::bench::{Lab, Lap, Power, Quantity, Row, Section, Suite, Timer};
 use anekit_runtime::folder::CompiledFolder;
 
 use crate::inputs;
@@ -17,8 +18,6 @@ use crate::inputs;
 const CONTEXTS: [usize; 3] = [512, 1024, 2048];
 const NEW_TOKENS: usize = 32;
 const TEXT_LENGTHS: [usize; 5] = [32, 64, 128, 256, 512];
-/// The engine is reported to repeat its results bit for bit, so this leaves ample room.
-const REPEAT_TOLERANCE: f64 = 0.01;
 
 pub struct Subject<'a> {
     pub path: &'a Path,
@@ -124,6 +123,8 @@ fn estimate_decoder(report: &Report) -> Vec<Row> {
 /// An encoder has a function for each length of text, which is there only once it is compiled.
 fn estimate_encoder(path: &Path, chip: Chip, options: &Options, notes: &mut Vec<String>) -> Result<Vec<Row>> {
     let scratch = tempfile::tempdir().map_err(|error| Error::io("create", &std::env::temp_dir(), &error))?;
+    // Unlike the folder's own guard, this one also removes it after Ctrl-C.
+    let scratch = Temporary::at(scratch.keep());
     let mut folder = path.to_owned();
     if !CompiledFolder::exists_at(path) {
         folder = scratch.path().join("compiled");
@@ -139,17 +140,6 @@ fn estimate_encoder(path: &Path, chip: Chip, options: &Options, notes: &mut Vec<
     Ok(rows)
 }
 
-/// Times `run`, and checks that its last result is its first, which the device compares with the simulator's.
-fn repeated(timer: &mut Timer, mut run: impl FnMut() -> Result<(Vec<f32>, Lap)>) -> Result<Row> {
-    let (first, mut last) = (run()?.0, Vec::new());
-    let row = timer.time(|| run().map(|(result, lap)| (last = result, lap).1))?;
-    let square = |value: f32| f64::from(value).powi(2);
-    let differing = first.iter().zip(&last).filter(|(a, b)| a.to_bits() != b.to_bits());
-    let error = differing.fold(0.0, |sum, (a, b)| sum + square(a - b));
-    let size: f64 = first.iter().filter(|value| value.is_finite()).map(|&value| square(value)).sum();
-    Ok(row.checked((error / size.max(f64::MIN_POSITIVE)).sqrt(), REPEAT_TOLERANCE))
-}
-
 /// Floats between -1 and 1, and otherwise ones, which suit both ids and masks.
 fn made_up(port: &Port, random: &mut fastrand::Rng) -> Result<Tensor> {
     let value = |_| if port.dtype.is_float() { 2.0 * random.f32() - 1.0 } else { 1.0 };
@@ -163,7 +153,7 @@ fn measure_graph(mut model: Model, mut given: Vec<(String, Tensor)>, timer: &mut
             given.push((port.name.clone(), made_up(&port, &mut random)?));
         }
     }
-    let row = repeated(timer, || {
+    let row = timer.time_and_compare(|| {
         model.reset_state()?;
         let outputs = model.run(&given)?;
         let values = outputs.tensors.iter().flat_map(|(_, tensor)| tensor.to_f32()).collect();
@@ -187,21 +177,40 @@ fn measure_decoder(mut model: LanguageModel, timer: &mut Timer, quick: bool) -> 
     for context in contexts {
         let new_tokens = if quick { 4 } else { NEW_TOKENS }.min(context / 2);
         let mut prompt: Vec<u32> = (new_tokens..context).map(|_| random.u32(..vocabulary)).collect();
-        let row = timer.time(|| {
-            // A prompt that begins as the last one did would not be run again.
-            prompt[0] = (prompt[0] + 1) % vocabulary;
+        // A prompt that begins as the last one did would not be run again, so two take turns.
+        let (mut turn, mut answers) = (0, [Vec::new(), Vec::new()]);
+        let mut read_prompt = || {
+            turn = 1 - turn;
+            prompt[0] = turn as u32 % vocabulary;
             let it = model.generate(Prompt::tokens(&*prompt), &greedy(1))?;
-            lap(it.prompt_tokens.len() - it.cached_tokens, it.prefill_tokens_per_s)
-        })?;
-        prefill.push(named("prefill", Some(context), row));
-        let row = repeated(timer, || {
-            let it = model.generate(Prompt::tokens(&*prompt), &greedy(new_tokens))?;
+            let lap = lap(it.prompt_tokens.len() - it.cached_tokens, it.prefill_tokens_per_s)?;
+            answers[turn] = it.tokens;
+            Ok((answers.concat(), lap))
+        };
+        read_prompt()?;
+        prefill.push(named("prefill", Some(context), timer.time_and_compare(read_prompt)?));
+
+        let mut answer = |count| model.generate(Prompt::tokens(&*prompt), &greedy(count));
+        let row = timer.time_and_compare(|| {
+            let it = answer(new_tokens)?;
             let lap = lap(it.tokens.len().saturating_sub(1), it.decode_tokens_per_s)?;
-            Ok((it.tokens.iter().map(|&token| token as f32).collect(), lap))
+            Ok((it.tokens, lap))
         })?;
-        decode.push(named("decode", Some(context), row));
+        // Each lap also ran the end of the prompt again, which is in its energy but not in its time.
+        let mut power = None;
+        if let (Some(ms), Some(mj)) = (row.ms, energy(&row)) {
+            let first_token = timer.time(|| Lap::of(1, || answer(1).map(drop)))?;
+            let mj = energy(&first_token).map(|first| mj - first / (new_tokens - 1) as f64);
+            let of = |mj| Power { watts: Some(mj / ms), mj_per_run: Some(mj), ..Power::default() };
+            power = mj.filter(|&mj| mj > 0.0).map(of);
+        }
+        decode.push(named("decode", Some(context), Row { power, ..row }));
     }
     Ok([prefill, decode].concat())
+}
+
+fn energy(row: &Row) -> Option<f64> {
+    row.power.as_ref()?.mj_per_run
 }
 
 fn measure_encoder(mut model: Encoder, timer: &mut Timer, quick: bool) -> Result<Vec<Row>> {
@@ -217,7 +226,7 @@ fn measure_encoder(mut model: Encoder, timer: &mut Timer, quick: bool) -> Result
     let mut rows = Vec::new();
     for length in lengths {
         let mut tokens = 0;
-        let row = repeated(timer, || {
+        let row = timer.time_and_compare(|| {
             let start = Instant::now();
             let (values, read) = run(length.saturating_sub(framing).max(1))?;
             tokens = read;

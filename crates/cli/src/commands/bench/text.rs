@@ -4,6 +4,7 @@ use anekit_base::plot::wrapped;
 use anekit_runtime::bench::{Conditions, Machine, Origin, Power, Quantity, Row, Section, rounded};
 
 use super::{credits, lacks, provenance, workloads};
+use crate::commands::STAND_IN_BANNER;
 use crate::terminal::harmless;
 
 const PAGE_WIDTH: usize = 100;
@@ -20,8 +21,7 @@ pub fn head(origin: &Origin) -> String {
         lines.push(format!("Nothing was run: these are the latency model's estimates for the {chip}."));
     }
     if origin.stand_in {
-        lines
-            .push("This is the stand-in for Apple's frameworks. Nothing below was measured on a Mac.".into());
+        lines.push(STAND_IN_BANNER.into());
     }
     if origin.quick {
         lines.push("With --quick the sizes are too small to show how fast a chip is.".into());
@@ -40,6 +40,7 @@ pub fn section(section: &Section, origin: &Origin) -> String {
     remarks.extend(credits(section));
     remarks.extend(section.notes.iter().cloned());
     let powered = section.rows.iter().filter_map(|row| Some((row, row.power.as_ref()?)));
+    let powered = powered.filter(|(_, power)| !power.states.is_empty());
     if let Some((row, power)) =
         powered.max_by(|a, b| a.0.tflops.unwrap_or(0.0).total_cmp(&b.0.tflops.unwrap_or(0.0)))
     {

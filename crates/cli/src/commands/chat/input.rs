@@ -9,6 +9,8 @@ use anekit_base::files;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
+use crate::signals;
+
 const NAME: &str = "the standard input";
 
 pub enum Input {
@@ -24,7 +26,9 @@ impl Input {
         }
         // The line is edited on the terminal even if the replies go to a file.
         let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();
-        Ok(Self::Typed(Box::new(DefaultEditor::with_config(config).map_err(unreadable)?)))
+        // The editor would take the signal for good, though it reads a typed Ctrl-C as a key.
+        let editor = signals::keeping_ctrl_c(|| DefaultEditor::with_config(config));
+        Ok(Self::Typed(Box::new(editor.map_err(unreadable)?)))
     }
 
     pub fn is_typed(&self) -> bool {

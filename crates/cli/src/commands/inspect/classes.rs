@@ -4,6 +4,7 @@ use anekit::{Error, Result};
 use anekit_apple::LiveClass;
 use anekit_inspect::objc::{self, Category, Class, Image, Layout, Method};
 
+use super::recognise::notes;
 use super::report::{Field, Record, record};
 use super::text;
 
@@ -13,7 +14,7 @@ pub fn report(bytes: &[u8]) -> Result<Record> {
     images.sort_by_key(|image| !image.architecture.starts_with("arm64"));
     let mut images = images.iter().map(image);
     let first = images.next().unwrap_or_default();
-    Ok(first.and(record! { ports: Field::table(2, []), other_architectures: Field::table(1, images) }))
+    Ok(first.and(record! { notes: notes([]), ports: Field::table(2, []), other_architectures: Field::table(1, images) }))
 }
 
 pub fn live() -> Result<Record> {

@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anekit::Result;
-use anekit_base::files;
+use anekit_base::{files, folders};
 use anekit_inspect::e5::{self, E5, Operand, Operands, Program, Tensor};
 use bytes::Bytes;
 
-use super::folders;
 use super::recognise::notes;
 use super::report::{Field, Record, record};
 

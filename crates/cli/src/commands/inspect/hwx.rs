@@ -30,6 +30,7 @@ pub fn report(bytes: &Bytes) -> Result<Record> {
     let is_decoded = hwx.tasks.is_ok();
     Ok(record! {
         chip: hwx.chip.as_deref(),
+        subtype: u64::from(hwx.subtype),
         compiler: hwx.compiler.as_deref(),
         confirmed: hwx.is_confirmed(),
         notes: notes(unconfirmed.into_iter().chain(undecoded)),

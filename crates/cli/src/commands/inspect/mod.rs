@@ -5,7 +5,7 @@
 mod classes;
 mod diff;
 mod e5;
-pub(super) mod folders;
+mod e5_cache;
 mod hwx;
 mod model;
 mod recognise;
@@ -17,6 +17,7 @@ use std::path::PathBuf;
 use anekit::Result;
 use clap::{ArgGroup, Args};
 
+pub(super) use self::e5_cache::E5Cache;
 use crate::terminal::Terminal;
 
 #[derive(Args)]

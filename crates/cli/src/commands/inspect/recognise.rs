@@ -4,13 +4,13 @@ use std::fs;
 use std::path::Path;
 
 use anekit::{Error, Result};
-use anekit_base::files;
+use anekit_base::{files, folders};
 use anekit_formats::blob::BlobFile;
 use anekit_formats::outline::{self, Folder};
 use bytes::Bytes;
 
 use super::report::{Content, Field, Record, record};
-use super::{classes, e5, folders, hwx, model};
+use super::{classes, e5, hwx, model};
 
 const KNOWN: &str = "give MIL text, a weight file, a .mlpackage, .mlmodelc or .onnx, an HWX, an E5 file or \
                      bundle, or a Mach-O file";
@@ -93,9 +93,7 @@ fn file(path: &Path) -> Result<(Format, Record)> {
     let (bytes, name) = (files::map(path)?, path.display());
     let refusal = match &bytes[..] {
         [] => Some(("is empty", "fetch a fresh copy")),
-        start if start.starts_with(b"version https://git-lfs") => {
-            Some(("is a Git LFS pointer", "run `git lfs pull`"))
-        }
+        start if files::is_lfs_pointer(start) => Some(("is a Git LFS pointer", "run `git lfs pull`")),
         start if start.starts_with(b"dyld_v1") => {
             Some(("is a dyld shared cache", "`anekit inspect --classes` lists the Neural Engine's classes"))
         }
@@ -122,12 +120,12 @@ fn file(path: &Path) -> Result<(Format, Record)> {
 
 fn folder(path: &Path) -> Result<(Format, Record)> {
     let (format, report) = match Folder::of(path) {
-        Some(Folder::Mil) => return Ok((Format::Mil, model::report(outline::core_ml(path)?))),
+        Some(Folder::Mil) => (Format::Mil, model::report(outline::core_ml(path)?)),
         Some(Folder::Package) => (Format::Package, model::report(outline::core_ml(path)?)),
         Some(Folder::Compiled) => (Format::Compiled, model::report(outline::core_ml(path)?)),
         None => (Format::E5, e5::bundle(path)?.ok_or_else(|| unknown_folder(path))?),
     };
-    let listed = folders::files_below(path)?.into_iter().map(|(file, bytes)| {
+    let listed = folders::sizes_below(path)?.into_iter().map(|(file, bytes)| {
         let content = Field::Content(Content::File(path.join(&file)));
         record! { path: file.display().to_string(), bytes: Field::Size(bytes), content: content }
     });

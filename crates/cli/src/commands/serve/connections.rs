@@ -12,11 +12,14 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
+use signal_hook::consts::{SIGINT, SIGTERM};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio::time::{Sleep, sleep, timeout};
+
+use crate::signals::end_at_once;
 
 /// Each can hold a body, so this bounds the memory. More wait in the system's backlog.
 const MOST_CONNECTIONS: usize = 512;
@@ -34,6 +37,7 @@ impl Listener {
     pub fn new(socket: std::net::TcpListener, patience: Duration) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+        [SIGINT, SIGTERM].into_iter().for_each(|signal| end_at_once(signal, false));
         Ok(Self { socket: TcpListener::from_std(socket)?, signals, patience })
     }
 
@@ -47,10 +51,7 @@ impl Listener {
         }
         on_signal();
         // The worker may be in a step that cannot be interrupted, so a second Ctrl-C ends the process.
-        let _ = signal_hook::flag::register_conditional_default(
-            signal_hook::consts::SIGINT,
-            Arc::new(true.into()),
-        );
+        end_at_once(SIGINT, true);
         let _ = timeout(FAREWELL, connections.shutdown()).await;
     }
 }

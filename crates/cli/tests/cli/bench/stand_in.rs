@@ -1,11 +1,15 @@
 //! `anekit bench` where it measures. No test here depends on how long anything takes.
 
 use std::fs;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Output};
 
+use anekit_base::folders;
+use nix::sys::signal::Signal::SIGINT;
 use serde_json::{Value, json};
 
 use super::{SUITES, having, number};
+use crate::interruptions::{signal_when, start_heeding_ctrl_c};
 use crate::sandbox::{Sandbox, assert_failure, fixture, report, stderr};
 
 fn command(sandbox: &Sandbox, line: &str, faults: &str) -> Command {
@@ -120,4 +124,42 @@ fn each_kind_of_model_is_measured() {
             assert!(number(&row["power"]["watts"]) > 0.0, "{row}");
         }
     }
+}
+
+#[test]
+fn a_new_token_is_charged_only_its_own_evaluations() {
+    let sandbox = Sandbox::with("tied");
+    let generated = sandbox.succeeds("generate model --prompt w9 --max-tokens 4 --ignore-eos --speculate 0");
+    let report = report(&bench(&sandbox, "model", ""));
+    let [prefill, decode] = ["prefill", "decode"].map(|series| having(&report, "rows", "series", series)[0]);
+    let expected = 2.5 * number(&generated["dispatches_per_token"]);
+    assert!((number(&decode["power"]["mj_per_run"]) - expected).abs() < 1e-6, "{decode} for {expected}");
+    assert!(prefill["error"] == 0.0 && decode["error"] == 0.0, "{report}");
+}
+
+#[test]
+fn the_energy_of_the_warm_up_is_not_charged_to_the_timed_runs() {
+    let sandbox = Sandbox::with_program();
+    let row = sandbox.succeeds("bench model.mil --device ane")["rows"][0].take();
+    assert!((number(&row["power"]["mj_per_run"]) - 2.5).abs() < 1e-6, "{row}");
+}
+
+#[test]
+fn ctrl_c_removes_the_weights_of_a_suite_and_the_folders_of_its_programs() {
+    let sandbox = Sandbox::new();
+    let temporary = sandbox.path("temporary");
+    fs::create_dir(&temporary).unwrap();
+    let start = |faults| {
+        let mut command = command(&sandbox, "dispatch", faults);
+        command.env("ANEKIT_ROUTE", "in-memory").env("TEMP", &temporary);
+        command
+    };
+    assert!(start("").output().unwrap().status.success());
+    let files =
+        || ["cache", "temporary"].map(|it| folders::files_below(&sandbox.path(it)).unwrap_or_default());
+    let before = files();
+    let mut child = start_heeding_ctrl_c(&mut start("hang-evaluate"));
+    let is_loaded = || files()[1].iter().any(|file| file.ends_with("weight.bin"));
+    assert_eq!(signal_when(&mut child, SIGINT, is_loaded).signal(), Some(2));
+    assert_eq!(files(), before);
 }

@@ -65,8 +65,8 @@ fn every_layout_gives_the_list_that_llvm_objdump_gives() {
         json!([["NSObject", "Engine"], ["Client", "Power"]])
     );
     assert_eq!(
-        [&classic["format"], &classic["layout"], &classic["ports"]],
-        [&json!("macho"), &json!("classic"), &json!([])]
+        [&classic["format"], &classic["layout"], &classic["ports"], &classic["notes"]],
+        [&json!("macho"), &json!("classic"), &json!([]), &json!([])]
     );
 
     let [chained, object, fat] =

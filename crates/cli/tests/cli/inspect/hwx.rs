@@ -136,4 +136,5 @@ fn differences_name_the_register_or_the_weights() {
         assert!(found["tasks"].is_null() && found["notes"][0].as_str().unwrap().contains(note), "{found}");
         assert_eq!(rows(&found["ports"]).len(), 2);
     }
+    assert_eq!(inspect(&changed(8, 99))["subtype"], 99);
 }

@@ -80,11 +80,39 @@ fn differences_name_the_layer_or_the_weight() {
         sandbox.write(&format!("{folder}/w.bin"), blob(&[(1, &[0, 0, 0, 0, 0, 0, 0, last]), (4, &[1; 3])]));
     }
     let content = "content: 8 bytes -> 1 of them differ, the first at 0x7";
-    assert_eq!(differences(&sandbox.path("a"), &sandbox.path("b")), [format!("weights[w].{content}")]);
+    let found = differences(&sandbox.path("a"), &sandbox.path("b"));
+    assert!(found.len() == 2 && found[1].starts_with("files[w.bin].content"), "{found:?}");
+    assert_eq!(found[0], format!("weights[w].{content}"));
     assert_eq!(
         differences(&sandbox.path("a/w.bin"), &sandbox.path("b/w.bin")),
         [format!("weights[0].{content}")]
     );
+}
+
+#[test]
+fn folders_that_differ_in_nothing_decoded_are_not_identical() {
+    let sandbox = Sandbox::new();
+    for (folder, name) in [("a", "p"), ("same", "p"), ("b", "q")] {
+        fs::create_dir(sandbox.path(folder)).unwrap();
+        sandbox.write(&format!("{folder}/model.mil"), PROGRAM.replace("\"p\"", &format!("{name:?}")));
+    }
+    assert_eq!(differences(&sandbox.path("a"), &sandbox.path("same")), [""; 0]);
+    let found = differences(&sandbox.path("a"), &sandbox.path("b"));
+    assert!(found.len() == 1 && found[0].starts_with("files[model.mil].content"), "{found:?}");
+}
+
+#[test]
+fn integers_of_64_bits_keep_every_digit() {
+    let sandbox = Sandbox::new();
+    for (dtype, values) in
+        [("int64", "9223372036854775807, -9007199254740993"), ("uint64", "18446744073709551615, 1")]
+    {
+        let ty = format!("tensor<{dtype}, [2]>");
+        let body = format!("{ty} y = const()[val = {ty}([{values}])];");
+        sandbox.write("model.mil", format!("program(1.3) {{ func main<ios18>() {{ {body} }} -> (y); }}"));
+        let found = inspect(&sandbox.path("model.mil"));
+        assert_eq!(found["layers"][0]["operands"]["val"], format!("{dtype} [2]({values})"));
+    }
 }
 
 #[test]

@@ -28,6 +28,7 @@ pub use self::memory::{pin, surface_of};
 use self::notes::Notes;
 pub(crate) use self::probe::Probe;
 use self::program::EngineProgram;
+pub(crate) use self::residence::RECOVERING;
 pub use self::self_test::self_test_here;
 use super::{Compiled, Device, Memory, PortLayout, Processor, Source};
 use crate::Settings;

@@ -9,7 +9,7 @@ use anekit_base::{Error, Event, Reporter, Result};
 use anekit_ir::Graph;
 
 use super::notes::Notes;
-use super::program::{EngineProgram, Strategy};
+use super::program::{EngineProgram, LOADING, Strategy};
 use super::{Context, NeuralEngine};
 use crate::Settings;
 use crate::cache::Cache;
@@ -33,7 +33,7 @@ impl NeuralEngine {
     pub(crate) fn probe(&self, graph: &Graph, scratch: &Cache, route: Option<Route>) -> Result<Probe> {
         let (own, outer) = (&self.0, self.0.settings.reporter.clone());
         let reporter = Reporter::new(move |event| {
-            if !matches!(event, Event::Working(what) if what.starts_with("loading")) {
+            if !matches!(event, Event::Working(what) if what.starts_with(LOADING)) {
                 outer.send(event);
             }
         });

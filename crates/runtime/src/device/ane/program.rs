@@ -13,6 +13,9 @@ use super::residence::Resident;
 use super::{Context, store};
 use crate::device::{Binding, Buffer, Compiled, Device, PortInfo, Program, Source, lock};
 
+/// How the event begins that announces a load.
+pub(super) const LOADING: &str = "loading onto";
+
 pub struct EngineProgram {
     pub(super) context: Arc<Context>,
     pub graph: Arc<Graph>,
@@ -171,7 +174,7 @@ impl EngineProgram {
         if let Some(reason) = context.notes.read(&topic("refused", files, route)) {
             return Ok(Err(Fault::Lasting(reason)));
         }
-        context.settings.reporter.send(Event::Working(&format!("loading onto {}", context.name())));
+        context.settings.reporter.send(Event::Working(&format!("{LOADING} {}", context.name())));
         let layouts =
             [&self.inputs, &self.outputs].map(|ports| ports.iter().map(|port| port.layout).collect());
         match Resident::load(context.engine, route, files.clone(), layouts, &context.settings.reporter) {

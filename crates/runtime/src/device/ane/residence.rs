@@ -14,6 +14,7 @@ use crate::device::{Buffer, PortLayout, lock};
 /// Loads have been seen to fail from about 85 programs on.
 const MOST_LOADED: usize = 64;
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) const RECOVERING: &str = "waiting for Apple's compiler to recover from a refusal";
 
 /// Held while loading or evicting, which Apple's daemon does one at a time anyway.
 static LOADER: Mutex<Loader> = Mutex::new(Loader { loaded: Vec::new(), last_refusal: None });
@@ -157,7 +158,7 @@ impl Loader {
             .take()
             .and_then(|at| resident.engine.timing().after_refusal.checked_sub(at.elapsed()))
         {
-            resident.reporter.send(Event::Working("waiting for Apple's compiler to recover from a refusal"));
+            resident.reporter.send(Event::Working(RECOVERING));
             std::thread::sleep(rest);
         }
         let mut may_retry = true;
