@@ -9,17 +9,18 @@ import onnxruntime
 from common import ANEKIT, WORK, run
 from race import DEVICES, Race, parser, show
 
+MODEL = "microsoft/resnet-50"
 SHAPE = (1, 3, 224, 224)
 # Of the plain sums; `cpu` does fewer in most 3x3 convolutions.
 MULTIPLY_ADDS = 4.09e9
 
 
 def export(target: Path) -> None:
-    """The weights are random, which does not change the time."""
+    """With trained weights, since the time on `sim` depends on the values."""
     import torch
-    from transformers import ResNetConfig, ResNetForImageClassification
+    from transformers import ResNetForImageClassification
 
-    model = ResNetForImageClassification(ResNetConfig(num_labels=1000, return_dict=False)).eval()
+    model = ResNetForImageClassification.from_pretrained(MODEL, return_dict=False).eval()
     torch.onnx.export(model, (torch.zeros(SHAPE),), target, input_names=["image"], dynamo=False)
 
 
@@ -38,7 +39,7 @@ def peer(model: Path, image: np.ndarray, threads: int) -> tuple[float, float]:
 
 
 def measure(threads: int, rounds: int) -> list[Race]:
-    model, sample = WORK / "resnet50.onnx", WORK / "image.npy"
+    model, sample = WORK / "resnet-50.onnx", WORK / "image.npy"
     if not model.exists():
         export(model)
     image = np.random.default_rng(0).standard_normal(SHAPE, dtype=np.float32)
