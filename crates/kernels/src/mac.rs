@@ -8,7 +8,7 @@
 //! integers, so only the product must stay within 64. Larger ones take the wide form, and sums that may
 //! have overflowed the definition.
 
-use crate::simd::{Ints, Lanes, Vector};
+use crate::simd::{Halves, Ints, Lanes, Vector};
 
 /// Steps of the accumulator in 1.0.
 const STEPS: f32 = 65536.0;
@@ -79,33 +79,46 @@ impl<L: Lanes> Factor<L> {
         }
     }
 
-    /// Adds the product with `w` to a sum from [`fast_zero`].
-    #[inline(always)]
-    pub fn add_fast(self, sum: Vector<L>, w: Vector<L>) -> Vector<L> {
-        sum.add_product_where(w.abs().at_least(self.threshold), self.nudged, w)
-    }
-
     /// Adds the product with `w` to a sum from [`single_zero`].
     #[inline(always)]
     pub fn add_single(self, sum: Ints<L>, w: Vector<L>) -> Ints<L> {
-        sum + self.add_fast(w.all(CENTRE), w).bits()
-    }
-
-    /// The same where no lane's product is dropped.
-    #[inline(always)]
-    pub fn add_single_whole(self, sum: Ints<L>, w: Vector<L>) -> Ints<L> {
-        sum + w.all(CENTRE).add_product(self.nudged, w).bits()
+        sum + w.all(CENTRE).add_product_where(w.abs().at_least(self.threshold), self.nudged, w).bits()
     }
 
     /// Adds the product with `w` to a sum in steps of the accumulator.
     #[inline(always)]
     pub fn add_wide(self, sum: Ints<L>, w: Vector<L>) -> Ints<L> {
-        let x = (self.nudged.bits() & sum.all(!1)).as_floats();
-        // Exact, as two 11-bit significands fit a float's 24.
-        let steps = x * (w * w.all(STEPS));
-        let rounded = (steps + ((steps & w.all(-0.0)) | w.all(0.5))).truncate();
-        w.abs().at_least(self.threshold).select_ints(sum + rounded, sum)
+        w.abs().at_least(self.threshold).select_ints(add_wide(sum, self.nudged, w), sum)
     }
+}
+
+/// [`Factor::add_single`] where no lane's product is dropped.
+#[inline(always)]
+pub(crate) fn add_single<L: Lanes>(sum: Ints<L>, nudged: Vector<L>, w: Vector<L>) -> Ints<L> {
+    sum + w.all(CENTRE).add_product(nudged, w).bits()
+}
+
+/// [`Factor::add_wide`] where no lane's product is dropped.
+#[inline(always)]
+pub(crate) fn add_wide<L: Lanes>(sum: Ints<L>, nudged: Vector<L>, w: Vector<L>) -> Ints<L> {
+    // Exact, as two 11-bit significands fit a float's 24.
+    let product = (nudged.bits() & sum.all(!1)).as_floats() * w;
+    sum + ((product & w.all(-0.0)) | w.all(0.5)).add_product(product, w.all(STEPS)).truncate()
+}
+
+/// For two vectors of [`Factor::threshold`], the largest partners whose products are dropped.
+#[inline(always)]
+pub(crate) fn floors<L: Lanes>(l: L, thresholds: &[f32]) -> Halves<L> {
+    Halves::narrow(Vector::load(l, thresholds), Vector::load(l, &thresholds[L::N..])).below()
+}
+
+/// For two vectors of magnitudes, the largest partners whose products stay below [`FAST_BOUND`].
+#[inline(always)]
+pub(crate) fn limits<L: Lanes>(low: Vector<L>, high: Vector<L>) -> Halves<L> {
+    let (bound, zero) = (low.all(FAST_BOUND), low.all(0.0));
+    // A step down undoes any rounding up, and shuts out infinite partners.
+    Halves::narrow(low.is_number().select(bound / low, zero), high.is_number().select(bound / high, zero))
+        .below()
 }
 
 #[inline(always)]

@@ -142,7 +142,7 @@ impl<'a> Panel<'a> {
         for &squares in &squares[..COLUMNS / L::N] {
             longest = longest.max_magnitude(squares);
         }
-        Self { peak: largest_lane(peak), norm: largest_lane(longest).sqrt(), ..panel }
+        Self { peak: peak.largest_magnitude(), norm: longest.largest_magnitude().sqrt(), ..panel }
     }
 
     #[inline(always)]
@@ -175,12 +175,6 @@ impl<'a> Panel<'a> {
             terms &= terms - 1;
         }
     }
-}
-
-/// Among floats without a sign, the order of the bits is that of the values, with NaN last.
-#[inline(always)]
-fn largest_lane<L: Lanes>(magnitudes: Vector<L>) -> f32 {
-    f32::from_bits(magnitudes.to_array().map(f32::to_bits).into_iter().max().unwrap_or(0))
 }
 
 impl Rows<'_> {
@@ -225,7 +219,7 @@ impl Rows<'_> {
                 (small & whole, factors),
                 sums,
                 #[inline(always)]
-                |x, sum, w| x.add_single_whole(sum, w),
+                |x, sum, w| mac::add_single(sum, x.nudged, w),
             );
             panel.add(
                 l,

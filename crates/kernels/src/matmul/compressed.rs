@@ -5,10 +5,11 @@ use std::ops::Range;
 use half::f16;
 
 use super::Product;
-use super::dots::{CHUNK, Column, multiply_columns};
+use super::columns::{CHUNK, Column, padded};
+use super::dots::multiply_columns;
 use super::packing::{ACROSS, Packing};
 use crate::memory::Block;
-use crate::simd::{Lanes, MOST_LANES, Simd, Vector, with_lanes};
+use crate::simd::{Halves, Lanes, MOST_LANES, Simd, Vector, with_lanes};
 use crate::{Arithmetic, Format};
 
 #[derive(Clone, Copy)]
@@ -30,8 +31,7 @@ pub struct Compressed<'a> {
 /// One row. `BYTES` hold a [`CHUNK`] of it: 32 with scales, and 16 with a table.
 #[derive(Clone, Copy)]
 struct Channel<'a, const BYTES: usize> {
-    whole: &'a [[u8; BYTES]],
-    rest: &'a [u8],
+    codes: &'a [u8],
     scale: f32,
     table: &'a [[u8; 16]; 2],
 }
@@ -40,62 +40,50 @@ impl<const BYTES: usize> Channel<'_, BYTES> {
     /// Past the end of the row the codes are zeros.
     #[inline(always)]
     fn chunk(&self, index: usize) -> [u8; BYTES] {
-        match self.whole.get(index) {
+        let (whole, rest) = self.codes.as_chunks();
+        match whole.get(index) {
             Some(codes) => *codes,
-            None => padded(self.rest),
-        }
-    }
-
-    /// Shows `visit` each vector of a chunk with its number. Outside the chip, the scale is left out.
-    #[inline(always)]
-    fn decode<L: Lanes, const CHIP: bool>(
-        &self,
-        l: L,
-        codes: &[u8; BYTES],
-        mut visit: impl FnMut(usize, Vector<L>),
-    ) {
-        let halves =
-            if BYTES == CHUNK { [0; 2 * CHUNK] } else { l.look_up(self.table, &codes.as_chunks().0[0]) };
-        for vector in 0..CHUNK / L::N {
-            let at = vector * L::N;
-            let weights = match (BYTES, CHIP) {
-                (CHUNK, false) => Vector(l, l.load_i8(&codes[at..])),
-                (CHUNK, true) => {
-                    let exact = Vector(l, l.load_i8(&codes[at..])) * Vector::splat(l, self.scale);
-                    Vector(l, l.round_to_f16(exact.1))
-                }
-                _ => Vector::widen(l, Format::F16, &halves[2 * at..]),
-            };
-            visit(vector, weights);
+            None => padded(rest),
         }
     }
 }
 
-impl<const BYTES: usize> Column for Channel<'_, BYTES> {
+impl<const BYTES: usize> Column<BYTES> for Channel<'_, BYTES> {
     #[inline(always)]
-    fn chunks(&self) -> (usize, bool) {
-        (self.whole.len(), !self.rest.is_empty())
+    fn bytes(&self) -> &[u8] {
+        self.codes
     }
 
     #[inline(always)]
-    fn widen<L: Lanes, const CHIP: bool>(&self, l: L, chunk: usize, visit: impl FnMut(usize, Vector<L>)) {
-        self.decode::<L, CHIP>(l, &self.whole[chunk], visit);
+    fn vector<L: Lanes>(self, l: L, chunk: &[u8; BYTES], index: usize) -> Vector<L> {
+        match BYTES {
+            CHUNK => Vector(l, l.load_i8(&chunk[index * L::N..])),
+            _ => Vector::widen(
+                l,
+                Format::F16,
+                &l.look_up(self.table, &chunk.as_chunks().0[0])[2 * index * L::N..],
+            ),
+        }
     }
 
     #[inline(always)]
-    fn widen_rest<L: Lanes, const CHIP: bool>(&self, l: L, visit: impl FnMut(usize, Vector<L>)) {
-        self.decode::<L, CHIP>(l, &padded(self.rest), visit);
+    fn halves<L: Lanes>(self, l: L, chunk: &[u8; BYTES], index: usize) -> Halves<L> {
+        let scale = Vector::splat(l, self.scale);
+        match BYTES {
+            CHUNK => Halves::narrow(
+                self.vector(l, chunk, 2 * index) * scale,
+                self.vector(l, chunk, 2 * index + 1) * scale,
+            ),
+            _ => {
+                Halves::load(l, &l.look_up(self.table, &chunk.as_chunks().0[0])[index * Halves::<L>::BYTES..])
+            }
+        }
     }
 
     #[inline(always)]
-    fn scale(&self) -> f32 {
+    fn scale(self) -> f32 {
         self.scale
     }
-}
-
-#[inline(never)]
-fn padded<const BYTES: usize>(rest: &[u8]) -> [u8; BYTES] {
-    std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0))
 }
 
 impl<'a> Compressed<'a> {
@@ -132,10 +120,10 @@ impl<'a> Compressed<'a> {
     #[inline(always)]
     fn channel<const BYTES: usize>(self, row: usize) -> Channel<'a, BYTES> {
         let length = self.depth * BYTES / CHUNK;
-        let (whole, rest) = self.codes[row * length..][..length].as_chunks();
+        let codes = &self.codes[row * length..][..length];
         match self.codec {
-            Codec::Scales(scales) => Channel { whole, rest, scale: scales[row], table: &[[0; 16]; 2] },
-            Codec::Table(table) => Channel { whole, rest, scale: 1.0, table },
+            Codec::Scales(scales) => Channel { codes, scale: scales[row], table: &[[0; 16]; 2] },
+            Codec::Table(table) => Channel { codes, scale: 1.0, table },
         }
     }
 
@@ -171,7 +159,7 @@ impl<'a> Compressed<'a> {
         packing: &mut Packing,
         out: &mut Block<'_>,
     ) {
-        multiply_columns::<L, CHIP, _>(
+        multiply_columns::<L, CHIP, BYTES, _>(
             l,
             product,
             packing,
@@ -201,20 +189,19 @@ impl<'a> Compressed<'a> {
         let mut squares = [[Vector::splat(l, 0.0).1; MOST_LANES]; CHUNK / 4];
         for column in (0..width).step_by(L::N) {
             for chunk in terms.start / CHUNK..terms.end.div_ceil(CHUNK) {
-                #[allow(clippy::needless_range_loop, reason = "it indexes each of the squares")]
                 for lane in 0..L::N {
                     // Past the last row the last is read again, and the result ignored.
                     let channel = self.channel::<BYTES>((column + lane).min(last));
-                    l.prefetch(channel.whole.as_ptr().wrapping_add(chunk + terms.len() / CHUNK).cast());
-                    let scale = Vector::splat(l, channel.scale);
-                    channel.decode::<L, CHIP>(
-                        l,
-                        &channel.chunk(chunk),
-                        #[inline(always)]
-                        |vector, w| {
-                            squares[vector][lane] = if CHIP || BYTES != CHUNK { w } else { w * scale }.1
-                        },
-                    );
+                    l.prefetch(channel.codes.as_ptr().wrapping_add((chunk + terms.len() / CHUNK) * BYTES));
+                    let (codes, scale) = (channel.chunk(chunk), Vector::splat(l, channel.scale));
+                    for (index, square) in squares[..CHUNK / L::N].iter_mut().enumerate() {
+                        let w = channel.vector(l, &codes, index);
+                        square[lane] = match (BYTES, CHIP) {
+                            (CHUNK, true) => l.round_to_f16((w * scale).1),
+                            (CHUNK, false) => (w * scale).1,
+                            _ => w.1,
+                        };
+                    }
                 }
                 let out = &mut strip[(chunk * CHUNK - terms.start) * width..][..CHUNK * width];
                 for (index, square) in squares[..CHUNK / L::N].iter().enumerate() {

@@ -1,6 +1,9 @@
 //! Matrix products. Weights are read where they lie, in any format and either orientation.
 
 mod chip;
+mod chip_dots;
+mod chip_rows;
+mod columns;
 mod compressed;
 mod dots;
 mod floats;
@@ -12,13 +15,12 @@ mod tests;
 use std::ops::Range;
 
 pub use self::compressed::{Codec, Compressed};
-use self::packing::DEPTH;
 pub(crate) use self::packing::{ACROSS, Packing};
 use self::shares::Shares;
 use crate::memory::{Block, Shared};
 use crate::patches::Gather;
 use crate::simd::{Run, Simd, with_lanes};
-use crate::{Arithmetic, Elements, Epilogue, Pool, View, mac};
+use crate::{Arithmetic, Elements, Epilogue, Format, Pool, View, mac};
 
 /// Up to this many rows, packing the right matrix costs more than it saves.
 const FEW_ROWS: usize = 4;
@@ -155,14 +157,17 @@ impl<'a> Product<'a> {
     pub fn compute(self, simd: Simd, packing: &mut Packing, out: &mut Block<'_>) {
         let uses_dots =
             self.has_few_rows && self.right.row_stride == 1 && !self.accumulate && !self.in_strips;
+        let has_plain_rows = self.right.column_stride == 1 && self.right.elements.format != Format::Bf16;
         match (self.compressed, uses_dots, self.arithmetic) {
             (Some(weights), ..) if self.has_few_rows => weights.multiply(simd, self, packing, out),
             (_, true, Arithmetic::Float) => {
                 with_lanes!(simd, |l| dots::multiply::<_, false>(l, self, packing, out))
             }
-            // Short columns, such as a cache's keys, are not worth a dot product for each row.
-            (_, true, Arithmetic::Chip) if self.left.rows == 1 || self.right.rows > 2 * DEPTH => {
+            (_, true, Arithmetic::Chip) => {
                 with_lanes!(simd, |l| dots::multiply::<_, true>(l, self, packing, out))
+            }
+            (_, _, Arithmetic::Chip) if self.has_few_rows && has_plain_rows => {
+                with_lanes!(simd, |l| chip_rows::multiply(l, self, packing, out))
             }
             (_, _, Arithmetic::Chip) => with_lanes!(simd, |l| chip::multiply(l, self, packing, out)),
             // It finishes each tile as it goes.

@@ -4,7 +4,8 @@ use super::*;
 use crate::testing::{assert_close, halves, pools};
 use crate::{Format, Layout};
 
-const SHAPES: [[usize; 4]; 8] = [
+const SHAPES: [[usize; 4]; 9] = [
+    [2, 3, 300, 64],
     [1, 1, 1, 1],
     [1, 1, 576, 70],
     [3, 3, 64, 37],
@@ -62,7 +63,8 @@ fn terms<'a>(
 
 fn assert_matches_definition(shape: [usize; 4], x: &[f32], w: &[f32]) -> Vec<f32> {
     let expected: Vec<f32> = terms(shape, x, w).map(mac::dot).collect();
-    for found in products(Arithmetic::Chip, shape, x, w, Format::F16) {
+    let formats = [Format::F16, Format::F32].into_iter();
+    for found in formats.flat_map(|format| products(Arithmetic::Chip, shape, x, w, format)) {
         let wrong = found.iter().zip(&expected).position(|(a, b)| a.to_bits() != b.to_bits());
         assert_eq!(wrong.map(|at| (at, found[at], expected[at])), None, "{shape:?}");
     }

@@ -1,5 +1,6 @@
 //! The instruction sets. `rten-simd` supplies the portable operations; [`Lanes`] adds what it lacks.
 
+mod halves;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
@@ -9,6 +10,7 @@ mod x86;
 
 use rten_simd::{Isa, isa};
 
+pub(crate) use self::halves::Halves;
 pub(crate) use self::vector::{Ints, Run, Vector};
 
 /// The most lanes that any instruction set has.
@@ -41,6 +43,8 @@ pub(crate) trait Lanes: Isa {
     fn fused(self, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32;
     /// [`Lanes::fused`] in the lanes of `mask`, `sum` in the others. `x` must be finite.
     fn fused_where(self, mask: Self::M32, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32;
+    /// In one instruction, where `rten-simd` would compare and blend.
+    fn max_i16(self, x: Self::I16, y: Self::I16) -> Self::I16;
     /// A bit for each lane, from the lowest.
     fn mask_bits(self, mask: Self::M32) -> u32;
     /// Transposes the square in the first `N` vectors.
@@ -52,6 +56,9 @@ pub(crate) trait Lanes: Isa {
     fn prefetch_far(self, address: *const u8) {
         self.prefetch(address);
     }
+    /// Says that memory is being read in order, and has got to this line.
+    #[inline(always)]
+    fn stream_past(self, _: *const u8) {}
 }
 
 #[derive(Clone, Copy)]

@@ -68,6 +68,12 @@ impl Lanes for ArmNeonIsa {
     }
 
     #[inline(always)]
+    fn max_i16(self, x: Self::I16, y: Self::I16) -> Self::I16 {
+        // SAFETY: `self` proves NEON.
+        unsafe { vmaxq_s16(x, y) }
+    }
+
+    #[inline(always)]
     fn mask_bits(self, mask: Self::M32) -> u32 {
         // SAFETY: `self` proves NEON, and the array has the four lanes that are read.
         unsafe { vaddvq_u32(vandq_u32(mask, vld1q_u32([1, 2, 4, 8].as_ptr()))) }

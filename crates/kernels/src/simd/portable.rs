@@ -2,7 +2,7 @@
 
 use half::f16;
 use rten_simd::isa::GenericIsa;
-use rten_simd::ops::BitOps;
+use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, Simd};
 
 use super::{Lanes, MOST_LANES};
@@ -54,6 +54,10 @@ impl Lanes for GenericIsa {
     #[inline(never)]
     fn fused_where(self, mask: Self::M32, x: Four, y: Four, sum: Four) -> Four {
         self.f32().select(self.fused(x, y, sum), sum, mask)
+    }
+
+    fn max_i16(self, x: Self::I16, y: Self::I16) -> Self::I16 {
+        self.i16().max(x, y)
     }
 
     fn mask_bits(self, mask: Self::M32) -> u32 {

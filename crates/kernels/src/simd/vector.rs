@@ -137,6 +137,12 @@ impl<L: Lanes> Vector<L> {
         Ints(self.0, self.0.i32().max(self.bits().1, other.abs().bits().1)).as_floats()
     }
 
+    /// That of any lane, or NaN if one is.
+    #[inline(always)]
+    pub fn largest_magnitude(self) -> f32 {
+        f32::from_bits(self.abs().to_array().map(f32::to_bits).into_iter().max().unwrap_or(0))
+    }
+
     #[inline(always)]
     pub fn at_least(self, other: Self) -> Mask<L> {
         Mask(self.0, self.0.f32().ge(self.1, other.1))

@@ -95,6 +95,12 @@ impl Lanes for Avx512Isa {
     }
 
     #[inline(always)]
+    fn max_i16(self, x: Self::I16, y: Self::I16) -> Self::I16 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_max_epi16(x.0, y.0) }.into()
+    }
+
+    #[inline(always)]
     fn mask_bits(self, mask: Self::M32) -> u32 {
         mask.into()
     }
@@ -203,6 +209,12 @@ impl Lanes for Avx2Isa {
     }
 
     #[inline(always)]
+    fn max_i16(self, x: Self::I16, y: Self::I16) -> Self::I16 {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_max_epi16(x.0, y.0) }.into()
+    }
+
+    #[inline(always)]
     fn mask_bits(self, mask: Self::M32) -> u32 {
         // SAFETY: `self` proves AVX2, whose masks are vectors.
         unsafe { _mm256_movemask_ps(std::mem::transmute::<Self::M32, __m256>(mask)) as u32 }
@@ -237,5 +249,11 @@ impl Lanes for Avx2Isa {
     #[inline(always)]
     fn prefetch_far(self, address: *const u8) {
         prefetch::<_MM_HINT_T1>(address);
+    }
+
+    /// Asking ahead makes Zen 1 a third faster. It slows Zen 4, so AVX-512 leaves it to the processor.
+    #[inline(always)]
+    fn stream_past(self, address: *const u8) {
+        self.prefetch(address.wrapping_add(4096));
     }
 }
