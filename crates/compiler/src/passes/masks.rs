@@ -1,6 +1,7 @@
 //! Attention masks that stay finite in fp16, and that no score outweighs.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use anekit_base::Result;
 use anekit_ir::{Builder, Constant, DType, Node, Op, Tensor, Value};
@@ -36,8 +37,8 @@ pub struct Masks {
 impl Masks {
     /// `mask`, raised to [`MASKED`].
     pub fn finite(&mut self, builder: &mut Builder, mask: Value) -> Result<Value> {
-        if !self.finite.contains_key(&mask) {
-            self.finite.insert(mask, raised_to(builder, mask, MASKED)?);
+        if let Entry::Vacant(entry) = self.finite.entry(mask) {
+            entry.insert(raised_to(builder, mask, MASKED)?);
         }
         Ok(self.finite[&mask])
     }
@@ -53,8 +54,8 @@ impl Masks {
         if !Self::may_hide(builder, mask) {
             return Ok(scores);
         }
-        if !self.ceilings.contains_key(&mask) {
-            self.ceilings.insert(mask, ceiling(builder, mask)?);
+        if let Entry::Vacant(entry) = self.ceilings.entry(mask) {
+            entry.insert(ceiling(builder, mask)?);
         }
         builder.minimum(scores, self.ceilings[&mask])
     }
