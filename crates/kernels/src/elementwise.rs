@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use rten_vecmath::{ApproxGelu, Erf, Exp, Gelu, Sigmoid, Silu, Tanh};
+use rten_vecmath::{ApproxGelu, Erf, Exp, Sigmoid, Silu, Tanh};
 
+use crate::gelu::gelu;
 use crate::memory::Shared;
 use crate::simd::{Lanes, MOST_LANES, Run, Vector, with_lanes};
 use crate::walk::Walk;
@@ -161,7 +162,7 @@ pub fn unary(pool: &mut Pool, arithmetic: Arithmetic, op: Unary<'_>, x: View<'_>
             Unary::Abs => |[x]| x.abs(),
             Unary::Erf => |[x]| x.apply(&Erf {}),
             Unary::Exp => |[x]| x.apply(&Exp {}),
-            Unary::Gelu => |[x]| x.apply(&Gelu {}),
+            Unary::Gelu => |[x]| gelu(x),
             Unary::GeluTanh => |[x]| x.apply(&ApproxGelu {}),
             Unary::Relu => |[x]| x.max_or_nan(x.all(0.0)),
             Unary::Sigmoid => |[x]| x.apply(&Sigmoid {}),

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use rten_vecmath::{ApproxGelu, Gelu, Silu};
+use rten_vecmath::{ApproxGelu, Silu};
 
 use crate::Arithmetic;
+use crate::gelu::gelu;
 use crate::memory::Block;
 use crate::simd::{Lanes, Simd, Vector, with_lanes};
 
@@ -92,7 +93,7 @@ impl Epilogue<'_> {
         match self.activation {
             None => with!(|x| x),
             Some(Activation::Clamp([low, high])) => with!(|x| x.clamped(x.all(low), x.all(high))),
-            Some(Activation::Gelu) => with!(|x| x.apply(&Gelu {})),
+            Some(Activation::Gelu) => with!(|x| gelu(x)),
             Some(Activation::GeluTanh) => with!(|x| x.apply(&ApproxGelu {})),
             Some(Activation::Silu) => with!(|x| x.apply(&Silu {})),
         }

@@ -9,6 +9,7 @@ mod affinity;
 mod attention;
 mod elementwise;
 mod epilogue;
+mod gelu;
 mod layout;
 pub mod mac;
 mod matmul;

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
 
-use rten_simd::ops::{BitOps, FloatOps, MaskOps, NumOps, SignedIntOps, ToFloat};
+use rten_simd::ops::{BitOps, FloatOps, IntOps, MaskOps, NumOps, SignedIntOps, ToFloat};
 use rten_simd::{Simd, SimdUnaryOp};
 
 use super::{Lanes, MOST_LANES};
@@ -113,6 +113,12 @@ impl<L: Lanes> Vector<L> {
         Self(self.0, self.0.f32().max(self.1, other.1))
     }
 
+    /// Unspecified where a lane is NaN.
+    #[inline(always)]
+    pub fn min(self, other: Self) -> Self {
+        Self(self.0, self.0.f32().min(self.1, other.1))
+    }
+
     /// The larger lane, or NaN if either is.
     #[inline(always)]
     pub fn max_or_nan(self, other: Self) -> Self {
@@ -216,6 +222,11 @@ impl<L: Lanes> Ints<L> {
     #[inline(always)]
     pub fn min(self, other: Self) -> Self {
         Self(self.0, self.0.i32().min(self.1, other.1))
+    }
+
+    #[inline(always)]
+    pub fn shifted_left<const BITS: i32>(self) -> Self {
+        Self(self.0, self.0.i32().shift_left::<BITS>(self.1))
     }
 
     #[inline(always)]
