@@ -251,7 +251,7 @@ impl Lanes for Avx2Isa {
         prefetch::<_MM_HINT_T1>(address);
     }
 
-    /// Asking ahead makes Zen 1 a third faster. It slows Zen 4, so AVX-512 leaves it to the processor.
+    /// Asking ahead speeds up decoding on Zen 1. It slows Zen 4, so AVX-512 leaves it to the processor.
     #[inline(always)]
     fn stream_past(self, address: *const u8) {
         self.prefetch(address.wrapping_add(4096));
