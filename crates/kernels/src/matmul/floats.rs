@@ -10,7 +10,7 @@ use crate::simd::{Lanes, MOST_LANES, Simd, Vector};
 use crate::{Arithmetic, Format};
 
 /// Columns whose strips are packed together.
-const GROUP: usize = 64;
+pub const GROUP: usize = 64;
 /// The most terms in a pass.
 const LONGEST_PASS: usize = 768;
 const TALLEST: usize = 6;
@@ -74,7 +74,8 @@ pub fn multiply<L: Lanes>(
         let own = piece(group, GROUP, columns);
         let strips = own.len().div_ceil(strip);
         let sweeps = tiles * strips.div_ceil(strips_in_tile);
-        let upcoming = Upcoming::new(product, own.end..columns.min(own.end + GROUP), sweeps);
+        let upcoming =
+            Upcoming::new(product, own.end..(columns + product.following).min(own.end + GROUP), sweeps);
         for pass in 0..passes {
             let span = piece(pass, pass_len, depth);
             let strips_at = |first: usize, [strip_stride, term_stride]: [usize; 2]| Strips {

@@ -16,7 +16,7 @@ use std::ops::Range;
 
 pub use self::compressed::{Codec, Compressed};
 pub(crate) use self::packing::{ACROSS, Packing};
-use self::shares::Shares;
+use self::shares::{Share, Shares};
 use crate::memory::{Block, Shared};
 use crate::patches::Gather;
 use crate::simd::{Run, Simd, with_lanes};
@@ -109,6 +109,8 @@ pub(crate) struct Product<'a> {
     /// Adds to the output instead of replacing it; for [`Arithmetic::Float`] only.
     pub accumulate: bool,
     pub epilogue: Epilogue<'a>,
+    /// More columns, after those of `right`, that are fetched because the thread will likely need them next.
+    pub following: usize,
     /// Within a job, products with the same key have the same left matrix.
     pub left_key: Option<usize>,
 }
@@ -126,29 +128,32 @@ impl<'a> Product<'a> {
             has_few_rows: left.rows <= FEW_ROWS,
             accumulate: false,
             epilogue: Epilogue::default(),
+            following: 0,
             left_key: None,
         }
     }
 
     /// The columns start on a strip.
-    fn share(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+    fn share(self, Share { rows, columns, following, .. }: Share) -> Self {
+        let reach = columns.start..columns.end + following;
         let right = match self.in_strips {
             true => {
                 let bytes = &self.right.elements.bytes[4 * self.right.rows * columns.start..]
-                    [..4 * self.right.rows * columns.len()];
+                    [..4 * self.right.rows * reach.len()];
                 Matrix {
                     elements: Elements { bytes, ..self.right.elements },
                     columns: columns.len(),
                     ..self.right
                 }
             }
-            false => self.right.with_columns(columns.clone()),
+            false => self.right.with_columns(columns),
         };
         Self {
             left: self.left.with_rows(rows.clone()),
             gather: self.gather.map(|gather| gather.skip(rows.start)),
             right,
-            compressed: self.compressed.map(|weights| weights.with_rows(columns)),
+            compressed: self.compressed.map(|weights| weights.with_rows(reach)),
+            following,
             ..self
         }
     }
@@ -236,9 +241,13 @@ pub(crate) fn divide<'a>(
     let shares = Shares::new(first.arithmetic, batches, [m, k, n], pool.threads());
     let (simd, out) = (pool.simd, Shared::new(out));
     pool.run_if(batches * m * k * n >= PARALLEL_WORK, shares.count(), &|task, scratch| {
-        let (batch, rows, columns) = shares.of(task);
-        let own = batch * m + rows.start..batch * m + rows.end;
-        let share = Product { left_key: Some(own.start), ..product(batch).share(rows, columns.clone()) };
+        let share = shares.of(task);
+        let (above, columns) = (share.batch * m, share.columns.clone());
+        if columns.is_empty() {
+            return;
+        }
+        let own = above + share.rows.start..above + share.rows.end;
+        let share = Product { left_key: Some(own.start), ..product(share.batch).share(share) };
         // SAFETY: each task has its own rectangle.
         let mut block = unsafe { out.block(n, own, columns) };
         share.compute(simd, &mut scratch.packing, &mut block);

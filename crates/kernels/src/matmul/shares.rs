@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
+use super::floats::GROUP;
 use super::{FEW_ROWS, piece};
 use crate::Arithmetic;
 
 /// Tasks divide columns in multiples of this, the widest strip.
 const UNIT: usize = 32;
+/// Multiply-adds from which a rectangle takes long enough for the threads to drift apart.
+const LONG_WORK: usize = 1 << 23;
 
 /// A batch of products, cut into rectangles of the result.
 #[derive(Clone, Copy)]
@@ -15,6 +18,18 @@ pub(crate) struct Shares {
     size: [usize; 2],
     height: usize,
     width: usize,
+    /// The columns of a rectangle's first task. The rest make small tasks, which a quicker thread can take over.
+    body: usize,
+}
+
+/// One task's part of a product.
+pub(crate) struct Share {
+    pub batch: usize,
+    pub rows: Range<usize>,
+    /// Empty if the rectangle is too narrow to have this part.
+    pub columns: Range<usize>,
+    /// The columns of its rectangle that come after it.
+    pub following: usize,
 }
 
 impl Shares {
@@ -25,19 +40,31 @@ impl Shares {
             Arithmetic::Chip => quickest(batches, [m, n], 128, threads),
             Arithmetic::Float => quickest(batches, [m, n], 384, threads),
         };
-        Self { batches, size: [m, n], height, width }
+        let is_long = threads > 1 && m > FEW_ROWS && width >= 4 * GROUP && height * k * width >= LONG_WORK;
+        let body = if is_long { (width - GROUP.max(width / 6)) / GROUP * GROUP } else { width };
+        Self { batches, size: [m, n], height, width, body }
     }
 
     pub fn count(self) -> usize {
-        self.batches * self.size[0].div_ceil(self.height) * self.size[1].div_ceil(self.width)
+        self.batches * self.size[0].div_ceil(self.height) * self.size[1].div_ceil(self.width) * self.parts()
     }
 
-    /// A task's product in the batch, its rows and its columns.
-    pub fn of(self, task: usize) -> (usize, Range<usize>, Range<usize>) {
+    fn parts(self) -> usize {
+        1 + (self.width - self.body).div_ceil(GROUP)
+    }
+
+    pub fn of(self, task: usize) -> Share {
         let [m, n] = self.size;
         let (down, across) = (m.div_ceil(self.height), n.div_ceil(self.width));
-        let block = task / across;
-        (block / down, piece(block % down, self.height, m), piece(task % across, self.width, n))
+        let (rectangle, part) = (task / self.parts(), task % self.parts());
+        let (block, own) = (rectangle / across, piece(rectangle % across, self.width, n));
+        let end_of = |part: usize| own.end.min(own.start + self.body + part * GROUP);
+        Share {
+            batch: block / down,
+            rows: piece(block % down, self.height, m),
+            columns: part.checked_sub(1).map_or(own.start, end_of)..end_of(part),
+            following: own.end - end_of(part),
+        }
     }
 }
 

@@ -180,3 +180,49 @@ fn compressed_weights_give_what_their_expansion_does() {
         }
     }
 }
+
+#[test]
+fn a_long_product_in_small_tasks_has_the_bits_of_one_thread() {
+    let (mut random, [m, k, n]) = (fastrand::Rng::with_seed(5), [45, 700, 1000]);
+    let (x, w) = (halves(&mut random, m * k, 0, 4), halves(&mut random, n * k, 0, 4));
+    let (codes, scales): (Vec<u8>, _) =
+        ((0..n * k).map(|_| random.u8(..)).collect(), halves(&mut random, n, -7, 2));
+    let layouts = [Layout::dense(&[m, k]), Layout::dense(&[k, n]), Layout::dense(&[n, k]).transposed()];
+    let (x, compressed) = (
+        View::new(&x[..], &layouts[0]),
+        Compressed { codes: &codes, depth: k, codec: Codec::Scales(&scales) },
+    );
+    for arithmetic in [Arithmetic::Float, Arithmetic::Chip] {
+        let bits = |threads: usize| {
+            let (pool, mut outs) = (&mut Pool::new(threads), [(); 3].map(|()| vec![f32::NAN; m * n]));
+            for (layout, out) in layouts[1..].iter().zip(&mut outs) {
+                matmul(pool, arithmetic, [x, View::new(&w[..], layout)], Epilogue::default(), out);
+            }
+            matmul_compressed(pool, arithmetic, (x, compressed), Epilogue::default(), &mut outs[2]);
+            outs.concat().into_iter().map(f32::to_bits).collect::<Vec<_>>()
+        };
+        for threads in [2, 3] {
+            assert!(Shares::new(arithmetic, 1, [m, k, n], threads).count() > threads);
+            assert!(bits(threads) == bits(1), "{threads} threads");
+        }
+    }
+}
+
+#[test]
+fn tasks_cover_each_element_once() {
+    for (size @ [m, _, n], batches) in
+        [([256, 576, 576], 1), ([500, 900, 530], 3), ([40, 4000, 1281], 2), ([1, 576, 999], 1)]
+    {
+        for threads in 1..=6 {
+            let (shares, mut counts) =
+                (Shares::new(Arithmetic::Float, batches, size, threads), vec![0; batches * m * n]);
+            for Share { batch, rows, columns, following } in (0..shares.count()).map(|task| shares.of(task)) {
+                assert!(columns.end + following <= n);
+                for row in rows {
+                    counts[(batch * m + row) * n..][columns.clone()].iter_mut().for_each(|count| *count += 1);
+                }
+            }
+            assert!(counts.iter().all(|&count| count == 1), "{size:?} on {threads} threads");
+        }
+    }
+}
