@@ -38,12 +38,13 @@ impl Pool {
 }
 
 impl Vectors {
-    /// Adds `factor` times the first of `terms` to `sums`.
-    pub fn add_scaled(self, sums: &mut [f32], terms: Elements<'_>, factor: f32) {
+    /// Adds `factor` times the first of `terms` to `sums`, or with `replace` to zeros in their place.
+    pub fn add_scaled(self, sums: &mut [f32], terms: Elements<'_>, factor: f32, replace: bool) {
         let terms = Run { elements: terms, stride: 1, len: sums.len() };
         with_lanes!(self.0, |l| for start in (0..sums.len()).step_by(l.count()) {
             let term = terms.load(l, start, 0.0) * Vector::splat(l, factor);
-            (Run::from(&*sums).load(l, start, 0.0) + term).store(&mut sums[start..]);
+            let sum = if replace { Vector::splat(l, 0.0) } else { Run::from(&*sums).load(l, start, 0.0) };
+            (sum + term).store(&mut sums[start..]);
         })
     }
 
@@ -58,16 +59,16 @@ impl Vectors {
         sums.iter().sum::<f64>() + rest.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>()
     }
 
-    /// Updates weights and their two moments as PyTorch does, and clears the gradient.
-    pub fn adamw(self, step: AdamStep, [weights, first, second, gradient]: [&mut [f32]; 4]) {
+    /// Updates weights and their two moments as PyTorch does.
+    pub fn adamw(self, step: AdamStep, [weights, first, second]: [&mut [f32]; 3], gradient: &[f32]) {
         let [first_bias, second_bias] = BETAS.map(|beta| 1.0 - beta.powf(step.number.into()));
         let (size, root) = ((f64::from(step.rate) / first_bias) as f32, second_bias.sqrt().recip() as f32);
         let [first_share, second_share] = BETAS.map(|beta| (1.0 - beta) as f32);
         let (kept, factor) = (1.0 - step.rate * step.weight_decay, step.gradient_factor);
         let len = weights.len();
-        let (first, second, gradient) = (&mut first[..len], &mut second[..len], &mut gradient[..len]);
+        let (first, second, gradient) = (&mut first[..len], &mut second[..len], &gradient[..len]);
         with_lanes!(self.0, |_l| for at in 0..len {
-            let slope = std::mem::take(&mut gradient[at]) * factor;
+            let slope = gradient[at] * factor;
             let mean = first[at] + first_share * (slope - first[at]);
             let square = second[at] + second_share * (slope * slope - second[at]);
             first[at] = if mean.abs() < NEGLIGIBLE { 0.0 } else { mean };

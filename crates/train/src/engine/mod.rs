@@ -6,6 +6,7 @@
 
 mod block;
 mod chain;
+mod gradient;
 mod instrument;
 mod kind;
 mod loss_scale;
@@ -17,6 +18,9 @@ mod scales;
 pub use block::{Block, Use, port};
 pub use network::{AdamW, Network, Outcome, Times, diverged};
 pub use parameters::Parameters;
+
+/// Elements in one task of the host: small enough that they are still in the cache for a second pass.
+const CHUNK: usize = 1 << 14;
 
 /// The largest power of two that does not exceed `value`.
 fn power_of_two_within(value: f32) -> f32 {

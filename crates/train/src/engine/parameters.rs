@@ -4,22 +4,21 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anekit_base::{Error, ErrorKind, Result};
-use anekit_ir::{DType, Tensor};
-use anekit_kernels::{AdamStep, Elements, Format, Pool, Vectors};
+use anekit_ir::Tensor;
+use anekit_kernels::{AdamStep, Pool, Vectors};
 use anekit_runtime::device::{Buffer, Processor};
 
-use super::Use;
+use super::gradient::Gradient;
+use super::{CHUNK, Use};
 use crate::export::Array;
 use crate::peers::Peers;
 
-/// Elements in one task: small enough that updated weights are still in the cache when they are copied.
-const CHUNK: usize = 1 << 14;
 const STATE_PREFIXES: [&str; 3] = ["weight.", "first_moment.", "second_moment."];
 
 enum Storage {
     Frozen(Tensor),
-    /// The weights, two moments and the gradient; and an update that has yet to be applied.
-    Trained([Vec<f32>; 4], Option<AdamStep>),
+    /// The weights and two moments; the gradient; and an update that has yet to be applied.
+    Trained([Vec<f32>; 3], Gradient, Option<AdamStep>),
 }
 
 struct Parameter {
@@ -56,10 +55,17 @@ impl Parameter {
         self.shape.last().copied().unwrap_or(1)
     }
 
+    fn gradient(&mut self) -> Option<&mut Gradient> {
+        match &mut self.storage {
+            Storage::Trained(_, gradient, _) => Some(gradient),
+            Storage::Frozen(_) => None,
+        }
+    }
+
     fn read(&self, row: usize, out: &mut [f32]) {
         match &self.storage {
             Storage::Frozen(tensor) => tensor.read_f32(row * out.len(), out),
-            Storage::Trained([weights, ..], _) => {
+            Storage::Trained([weights, ..], ..) => {
                 out.copy_from_slice(&weights[row * out.len()..][..out.len()])
             }
         }
@@ -108,12 +114,12 @@ impl Parameters {
                 Error::new(ErrorKind::System, cause, "train a smaller model, or only an adapter with --lora")
             })
         };
-        let mut arrays = [zeros()?, zeros()?, zeros()?, zeros()?];
+        let mut arrays = [zeros()?, zeros()?, zeros()?];
         start(&mut arrays[0]);
         if !arrays[0].iter().fold(true, |all, weight: &f32| all & weight.is_finite()) {
             return Err(Error::invalid(format!("{name} holds NaN or infinity"), "start from finite weights"));
         }
-        Ok(self.add(name, shape.to_vec(), Storage::Trained(arrays, None)))
+        Ok(self.add(name, shape.to_vec(), Storage::Trained(arrays, Gradient::new(zeros()?), None)))
     }
 
     fn add(&mut self, name: &str, shape: Vec<usize>, storage: Storage) -> usize {
@@ -154,47 +160,34 @@ impl Parameters {
     /// The gradient so far, if the parameter is trained.
     pub fn gradient(&mut self, parameter: usize) -> Option<&mut [f32]> {
         self.refresh(parameter);
-        match &mut self.all[parameter].storage {
-            Storage::Trained([.., gradient], _) => Some(gradient),
-            Storage::Frozen(_) => None,
-        }
+        self.all[parameter].gradient().map(Gradient::values)
     }
 
     pub(super) fn add_gradient(&mut self, used: &Use, buffer: &Buffer, scale: f32) {
         self.refresh(used.parameter);
-        let Storage::Trained([.., gradient], _) = &mut self.all[used.parameter].storage else { return };
+        let Some(gradient) = self.all[used.parameter].gradient() else { return };
         buffer.read_all(|layout, bytes| {
-            let format = if layout.dtype == DType::Fp16 { Format::F16 } else { Format::F32 };
-            let (sums, rows) =
-                (&mut gradient[used.rows.start * layout.width..], CHUNK.div_ceil(layout.width));
-            let chunks = sums.chunks_mut(rows * layout.width).zip(bytes.chunks(rows * layout.row_bytes));
-            self.host.with_pool(|pool| {
-                pool.each(chunks, |vectors, (sums, bytes)| {
-                    for (sums, bytes) in sums.chunks_mut(layout.width).zip(bytes.chunks(layout.row_bytes)) {
-                        vectors.add_scaled(sums, Elements { format, bytes }, scale.recip());
-                    }
-                });
-            });
+            self.host.with_pool(|pool| gradient.add(pool, used.rows.clone(), (layout, bytes), scale.recip()));
         });
     }
 
     pub(super) fn sum_gradients(&mut self, peers: &dyn Peers) -> Result<()> {
+        if peers.count() == 1 {
+            return Ok(());
+        }
         (0..self.all.len()).try_for_each(|index| self.gradient(index).map_or(Ok(()), |own| peers.sum(own)))
     }
 
     pub(super) fn clear_gradients(&mut self) {
-        (0..self.all.len()).for_each(|index| self.gradient(index).into_iter().for_each(|own| own.fill(0.0)));
+        self.refresh_all();
+        self.all.iter_mut().filter_map(Parameter::gradient).for_each(Gradient::clear);
     }
 
     pub(super) fn gradient_norm(&mut self) -> f64 {
         self.refresh_all();
-        let chunks = trained(&self.all).flat_map(|(_, [.., gradient])| gradient.chunks(CHUNK));
-        let mut sums: Vec<(&[f32], f64)> = chunks.map(|chunk| (chunk, 0.0)).collect();
-        let add = |vectors: Vectors, (chunk, sum): &mut (&[f32], f64)| {
-            *sum = vectors.sum_of_squares(chunk);
-        };
-        self.host.with_pool(|pool| pool.each(sums.iter_mut(), add));
-        sums.iter().map(|(_, sum)| sum).sum::<f64>().sqrt()
+        let (gradients, mut sum) = (self.all.iter_mut().filter_map(Parameter::gradient), 0.0);
+        self.host.with_pool(|pool| sum = gradients.map(|gradient| gradient.sum_of_squares(pool)).sum());
+        sum.sqrt()
     }
 
     /// Each parameter is updated when it is next needed, while the engine runs the block before it.
@@ -202,7 +195,7 @@ impl Parameters {
     pub(super) fn schedule(&mut self, step: AdamStep) {
         for parameter in &mut self.all {
             let weight_decay = if parameter.shape.len() > 1 { step.weight_decay } else { 0.0 };
-            if let Storage::Trained(_, pending) = &mut parameter.storage {
+            if let Storage::Trained(.., pending) = &mut parameter.storage {
                 *pending = Some(AdamStep { weight_decay, ..step });
             }
         }
@@ -212,20 +205,20 @@ impl Parameters {
     pub(super) fn refresh(&mut self, parameter: usize) {
         let (width, Parameter { storage, copies, .. }) =
             (self.all[parameter].width(), &mut self.all[parameter]);
-        let Storage::Trained(arrays, pending) = storage else { return };
+        let Storage::Trained(arrays, gradient, pending) = storage else { return };
         let Some(step) = pending.take() else { return };
-        let rows = CHUNK.div_ceil(width);
+        let (rows, slopes) = (CHUNK.div_ceil(width), &*gradient.values());
         if copies.is_empty() {
-            let (len, update) = (arrays[0].len(), |vectors: Vectors, own| vectors.adamw(step, own));
-            self.host.with_pool(|pool| pool.each(chunks(arrays, 0..len, CHUNK), update));
+            let update = |vectors: Vectors, (own, slopes)| vectors.adamw(step, own, slopes);
+            self.host.with_pool(|pool| pool.each(chunks(arrays, slopes, 0..slopes.len(), CHUNK), update));
         }
         for (copied, buffer) in copies {
-            let own = chunks(arrays, copied.start * width..copied.end * width, rows * width);
+            let own = chunks(arrays, slopes, copied.start * width..copied.end * width, rows * width);
             buffer.write_all(|layout, bytes| {
                 let tasks = own.zip(bytes.chunks_mut(rows * layout.row_bytes));
                 self.host.with_pool(|pool| {
-                    pool.each(tasks, |vectors, ([weights, first, second, gradient], bytes)| {
-                        vectors.adamw(step, [weights, first, second, gradient]);
+                    pool.each(tasks, |vectors, (([weights, first, second], slopes), bytes)| {
+                        vectors.adamw(step, [weights, first, second], slopes);
                         for (row, values) in weights.chunks(width).enumerate() {
                             layout.encode(values, &mut bytes[layout.span(row, 0, width)]);
                         }
@@ -233,6 +226,7 @@ impl Parameters {
                 });
             });
         }
+        gradient.clear();
     }
 
     fn refresh_all(&mut self) {
@@ -261,7 +255,7 @@ impl Parameters {
     pub(super) fn restore(&mut self, read: &dyn Fn(&str, &[usize]) -> Result<Tensor>) -> Result<()> {
         self.refresh_all();
         for parameter in &mut self.all {
-            let Storage::Trained(arrays, _) = &mut parameter.storage else { continue };
+            let Storage::Trained(arrays, ..) = &mut parameter.storage else { continue };
             for (prefix, values) in STATE_PREFIXES.iter().zip(arrays) {
                 read(&format!("{prefix}{}", parameter.name), &parameter.shape)?.read_f32(0, values);
             }
@@ -271,18 +265,21 @@ impl Parameters {
     }
 }
 
-fn trained(all: &[Parameter]) -> impl Iterator<Item = (&Parameter, &[Vec<f32>; 4])> {
+fn trained(all: &[Parameter]) -> impl Iterator<Item = (&Parameter, &[Vec<f32>; 3])> {
     all.iter().filter_map(|parameter| match &parameter.storage {
-        Storage::Trained(arrays, _) => Some((parameter, arrays)),
+        Storage::Trained(arrays, ..) => Some((parameter, arrays)),
         Storage::Frozen(_) => None,
     })
 }
 
-fn chunks(
-    arrays: &mut [Vec<f32>; 4],
+fn chunks<'a>(
+    arrays: &'a mut [Vec<f32>; 3],
+    gradient: &'a [f32],
     range: Range<usize>,
     len: usize,
-) -> impl Iterator<Item = [&mut [f32]; 4]> + Send {
+) -> impl Iterator<Item = ([&'a mut [f32]; 3], &'a [f32])> + Send {
     let mut parts = arrays.each_mut().map(|array| array[range.clone()].chunks_mut(len));
-    (0..range.len().div_ceil(len)).map(move |_| parts.each_mut().map(|part| part.next().unwrap_or_default()))
+    gradient[range]
+        .chunks(len)
+        .map(move |slopes| (parts.each_mut().map(|part| part.next().unwrap_or_default()), slopes))
 }
