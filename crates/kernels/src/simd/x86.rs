@@ -1,10 +1,21 @@
 //! AVX-512 and AVX2.
 
 use std::arch::x86_64::*;
+use std::sync::Once;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rten_simd::isa::{Avx2Isa, Avx512Isa};
 
 use super::{Lanes, MOST_LANES};
+
+/// Only prefetches depend on it. A `LazyLock` would put a call into the inner loops.
+static IS_INTEL: AtomicBool = AtomicBool::new(false);
+
+pub fn learn_maker() {
+    static ASKED: Once = Once::new();
+    ASKED.call_once(|| IS_INTEL.store(__cpuid(0).ebx.to_le_bytes() == *b"Genu", Relaxed));
+}
 
 #[inline(always)]
 fn prefetch<const HINT: i32>(address: *const u8) {
@@ -141,6 +152,19 @@ impl Lanes for Avx512Isa {
     fn prefetch_far(self, address: *const u8) {
         prefetch::<_MM_HINT_T1>(address);
     }
+
+    /// A Xeon reads much faster from several pages at once, so the next four are asked for in turns.
+    /// Zen 4 is fastest left alone.
+    #[inline(always)]
+    fn stream_past(self, address: *const u8) {
+        const PAGE: usize = 4096;
+        const PAGES: usize = 4;
+        if IS_INTEL.load(Relaxed) {
+            let within = address.addr() % (PAGES * PAGE);
+            let ahead = (PAGES + within / 64 % PAGES) * PAGE + within / PAGES;
+            self.prefetch(address.wrapping_sub(within).wrapping_add(ahead));
+        }
+    }
 }
 
 impl Lanes for Avx2Isa {
@@ -251,7 +275,7 @@ impl Lanes for Avx2Isa {
         prefetch::<_MM_HINT_T1>(address);
     }
 
-    /// Asking ahead speeds up decoding on Zen 1. It slows Zen 4, so AVX-512 leaves it to the processor.
+    /// Asking ahead speeds up decoding on Zen 1.
     #[inline(always)]
     fn stream_past(self, address: *const u8) {
         self.prefetch(address.wrapping_add(4096));
