@@ -2,7 +2,7 @@
 //! fast form. Dropping products and proving that form are done on the weights while they are still fp16.
 
 use super::Product;
-use super::columns::{CHUNK, Column, VECTORS};
+use super::columns::{CHUNK, Column, Turns, VECTORS};
 use super::packing::{DEPTH, Packing};
 use crate::mac::{self, FAST_BOUND};
 use crate::memory::Block;
@@ -31,6 +31,7 @@ pub fn multiply<L: Lanes, const BYTES: usize, C: Column<BYTES>>(
     product: Product<'_>,
     packing: &mut Packing,
     out: &mut Block<'_>,
+    turns: Turns,
     column: impl Fn(usize) -> C,
 ) {
     let (rows, chunks) = (product.left.rows, product.right.rows.next_multiple_of(DEPTH) / CHUNK);
@@ -54,7 +55,7 @@ pub fn multiply<L: Lanes, const BYTES: usize, C: Column<BYTES>>(
             let (x, mut is_large) =
                 (Row { values: &values[own(row)], floors: &floors[own(row)], limits }, false);
             for index in 0..count {
-                let column = column(first + index);
+                let column = column(turns.column::<L>(first + index));
                 let fast = if last_bound <= FAST_COLUMN { x.fast_steps(l, column) } else { None };
                 let steps;
                 (steps, last_bound) = match fast {
@@ -69,11 +70,12 @@ pub fn multiply<L: Lanes, const BYTES: usize, C: Column<BYTES>>(
             for &lanes in &turned[..L::N] {
                 total = total + Vector(l, lanes).bits();
             }
-            let out = &mut out.row(row)[first..first + count];
-            mac::finish(total).store(out);
-            for (index, out) in out.iter_mut().enumerate().take(if is_large { count } else { 0 }) {
-                if mac::may_have_overflowed(bounds[index], *out) {
-                    *out = product.by_definition(row, first + index);
+            let out = out.row(row);
+            turns.store(mac::finish(total), [first, count], out);
+            for (index, &bound) in bounds.iter().enumerate().take(if is_large { count } else { 0 }) {
+                let column = turns.column::<L>(first + index);
+                if mac::may_have_overflowed(bound, out[column]) {
+                    out[column] = product.by_definition(row, column);
                 }
             }
         }

@@ -49,6 +49,43 @@ pub fn padded<const BYTES: usize>(rest: &[u8]) -> [u8; BYTES] {
     chunk
 }
 
+/// The order in which a product's columns are read: in turns from [`Lanes::STREAMS`] stretches of memory.
+#[derive(Clone, Copy)]
+pub struct Turns {
+    /// The columns in a stretch. Those after the last stretch are read in order.
+    stretch: usize,
+}
+
+impl Turns {
+    #[inline(always)]
+    pub fn new<L: Lanes>(columns: usize, column_bytes: usize) -> Self {
+        // In fewer bytes, getting each stream going costs more than it gains.
+        const SHORTEST: usize = 1 << 16;
+        let stretch = columns / L::STREAMS;
+        Self { stretch: if stretch * column_bytes >= SHORTEST { stretch } else { 0 } }
+    }
+
+    #[inline(always)]
+    pub fn column<L: Lanes>(self, turn: usize) -> usize {
+        if turn < self.stretch * L::STREAMS {
+            turn % L::STREAMS * self.stretch + turn / L::STREAMS
+        } else {
+            turn
+        }
+    }
+
+    /// Puts the results of `count` turns, from `first` on, into their columns of a row.
+    #[inline(always)]
+    pub fn store<L: Lanes>(self, results: Vector<L>, [first, count]: [usize; 2], row: &mut [f32]) {
+        if L::STREAMS == 1 || self.stretch == 0 {
+            return results.store(&mut row[first..first + count]);
+        }
+        for (turn, result) in (first..first + count).zip(results.to_array()) {
+            row[self.column::<L>(turn)] = result;
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Plain<'a> {
     pub format: Format,

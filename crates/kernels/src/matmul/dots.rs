@@ -1,7 +1,7 @@
 //! Products with a few rows, as in decoding: each column of weights is streamed once, unpacked. Memory is
-//! fastest when it is read in order, so columns are not read side by side.
+//! fastest when it is read in order, so neighbouring columns are not read side by side.
 
-use super::columns::{CHUNK, Column, Plain};
+use super::columns::{CHUNK, Column, Plain, Turns};
 use super::packing::{DEPTH, Packing};
 use super::{Product, chip_dots};
 use crate::Format;
@@ -43,8 +43,9 @@ pub fn multiply_columns<L: Lanes, const CHIP: bool, const BYTES: usize, C: Colum
 ) {
     let (columns, passes) = (product.right.columns, product.right.rows.div_ceil(DEPTH));
     packing.left.pack::<L, CHIP>(l, product, |row, pass| row * passes + pass);
+    let turns = Turns::new::<L>(columns, product.right.rows * BYTES / CHUNK);
     if CHIP {
-        return chip_dots::multiply(l, product, packing, out, column);
+        return chip_dots::multiply(l, product, packing, out, turns, column);
     }
     let mut sums = [Vector::splat(l, 0.0).1; MOST_LANES];
     for first in (0..columns).step_by(L::N) {
@@ -52,7 +53,7 @@ pub fn multiply_columns<L: Lanes, const CHIP: bool, const BYTES: usize, C: Colum
         for row in 0..product.left.rows {
             let x = packing.left.values[row * passes * DEPTH..][..passes * DEPTH].as_chunks().0;
             for (index, sum) in sums[..count].iter_mut().enumerate() {
-                *sum = lane_sums(l, x, column(first + index)).1;
+                *sum = lane_sums(l, x, column(turns.column::<L>(first + index))).1;
             }
             let mut turned = sums;
             l.transpose(&mut turned);
@@ -60,7 +61,7 @@ pub fn multiply_columns<L: Lanes, const CHIP: bool, const BYTES: usize, C: Colum
             for &lanes in &turned[1..L::N] {
                 total = total + Vector(l, lanes);
             }
-            total.store(&mut out.row(row)[first..first + count]);
+            turns.store(total, [first, count], out.row(row));
         }
     }
 }

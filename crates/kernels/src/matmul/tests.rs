@@ -16,6 +16,9 @@ const SHAPES: [[usize; 4]; 9] = [
     [1, 5, 801, 67],
 ];
 
+/// Large enough for a thread to read its columns from several stretches in turns, with some left over.
+const IN_STRETCHES: [usize; 4] = [1, 2, 520, 803];
+
 /// Multiplies with the operands in each orientation, at an odd address.
 fn products(
     arithmetic: Arithmetic,
@@ -98,9 +101,17 @@ fn chip_products_have_the_bits_of_the_scalar_definition() {
 }
 
 #[test]
+fn columns_that_are_read_in_turns_keep_their_places_when_some_overflow() {
+    let (mut random, [_, m, k, n]) = (fastrand::Rng::with_seed(7), IN_STRETCHES);
+    let (x, w) = (halves(&mut random, m * k, 8, 2), halves(&mut random, n * k, 6, 2));
+    let sums = assert_matches_definition(IN_STRETCHES, &x, &w);
+    assert!(sums.iter().any(|sum| sum.is_infinite()) && sums.iter().any(|sum| sum.is_finite()));
+}
+
+#[test]
 fn chip_products_treat_infinity_nan_and_blocks_of_zeros_as_the_definition_does() {
     let mut random = fastrand::Rng::with_seed(2);
-    for shape @ [batch, m, k, n] in SHAPES {
+    for shape @ [batch, m, k, n] in SHAPES.into_iter().chain([IN_STRETCHES]) {
         let (mut x, mut w) =
             (halves(&mut random, batch * m * k, 0, 4), halves(&mut random, batch * n * k, 0, 4));
         x.chunks_mut(k).for_each(|row| row[k / 2..].fill(0.0));
@@ -116,7 +127,7 @@ fn chip_products_treat_infinity_nan_and_blocks_of_zeros_as_the_definition_does()
 #[test]
 fn float_products_match_f64_in_every_format() {
     let mut random = fastrand::Rng::with_seed(3);
-    for shape @ [batch, m, k, n] in SHAPES {
+    for shape @ [batch, m, k, n] in SHAPES.into_iter().chain([IN_STRETCHES]) {
         let x: Vec<f32> = (0..batch * m * k).map(|_| random.f32() - 0.5).collect();
         let w: Vec<f32> = (0..batch * n * k).map(|_| random.i32(-100..100) as f32 / 64.0).collect();
         let dot =

@@ -21,6 +21,8 @@ pub(crate) trait Lanes: Isa {
     /// Floats in a vector.
     const N: usize;
     const REGISTERS: usize;
+    /// The stretches of memory that a thread reads fastest, in turns.
+    const STREAMS: usize = 1;
 
     /// `N`, where the type has no name.
     #[inline(always)]

@@ -170,6 +170,8 @@ impl Lanes for Avx512Isa {
 impl Lanes for Avx2Isa {
     const N: usize = 8;
     const REGISTERS: usize = 16;
+    /// Measured on Zen 3.
+    const STREAMS: usize = 4;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -275,9 +277,9 @@ impl Lanes for Avx2Isa {
         prefetch::<_MM_HINT_T1>(address);
     }
 
-    /// Asking ahead speeds up decoding on Zen 1.
+    /// Zen 1 needs asking ahead, and Zen 3 is slowed if that is by a whole page.
     #[inline(always)]
     fn stream_past(self, address: *const u8) {
-        self.prefetch(address.wrapping_add(4096));
+        self.prefetch(address.wrapping_add(1024));
     }
 }
