@@ -132,6 +132,26 @@ impl<'a> Block<'a> {
         (self.rows.start + row) * self.width + self.columns.start + column
     }
 
+    /// Some columns of several rows from `first` on, with one check of the bounds.
+    #[inline(always)]
+    pub fn rows<const ROWS: usize>(&mut self, first: usize, columns: Range<usize>) -> [&mut [f32]; ROWS] {
+        assert!(
+            first + ROWS <= self.rows.len() && columns.start <= columns.end && columns.end <= self.columns()
+        );
+        assert!(self.place(first + ROWS - 1, columns.end) <= self.out.len);
+        std::array::from_fn(
+            #[inline(always)]
+            |row| {
+                let start = self.place(first + row, columns.start);
+                // SAFETY: the parts lie in the output and in different rows of this block's own rectangle, and they
+                // borrow the block.
+                unsafe {
+                    std::slice::from_raw_parts_mut(self.out.start.add(start), columns.end - columns.start)
+                }
+            },
+        )
+    }
+
     #[inline(always)]
     pub fn row(&mut self, row: usize) -> &mut [f32] {
         assert!(row < self.rows.len());

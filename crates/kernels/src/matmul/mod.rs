@@ -11,6 +11,8 @@ mod packing;
 mod shares;
 #[cfg(test)]
 mod tests;
+mod tiles;
+mod upcoming;
 
 use std::ops::Range;
 

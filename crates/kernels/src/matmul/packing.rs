@@ -3,13 +3,15 @@
 use std::ops::Range;
 
 use super::{Matrix, Product};
+use crate::Format;
 use crate::mac::Factor;
 use crate::memory::Floats;
 use crate::simd::{Lanes, MOST_LANES, Vector};
-use crate::{Elements, Format};
 
 /// Terms per pass over a tile. Short passes keep the bound of the chip's fast form small.
 pub const DEPTH: usize = 64;
+/// The floats in a cache line.
+const LINE: usize = 16;
 /// Vectors across a strip of the right matrix.
 pub const ACROSS: usize = 2;
 
@@ -64,8 +66,13 @@ impl Left {
         let thresholds = self.thresholds.first(for_chip * stretches * DEPTH).as_chunks_mut::<DEPTH>().0;
         let norms = self.norms.first(for_chip * stretches);
         let is_transposed = product.gather.is_none() && left.row_stride == 1 && left.column_stride != 1;
-        let turned_rows = if is_transposed { left.rows / L::N * L::N } else { 0 };
-        turn(l, left.with_rows(0..turned_rows), values, &place);
+        let turned_rows = if is_transposed { left.rows / LINE * LINE } else { 0 };
+        let turned = left.with_rows(0..turned_rows);
+        match left.elements.format {
+            _ if turned_rows == 0 => {}
+            Format::F32 => turn(l, turned, Format::F32, values, &place),
+            format => turn(l, turned, format, values, &place),
+        }
         for row in 0..left.rows {
             let run = left.row(row);
             for pass in 0..passes {
@@ -93,33 +100,42 @@ impl Left {
     }
 }
 
-/// Fills the stretches of a matrix whose columns are contiguous, as in a weight's gradient, by squares.
+/// Fills the stretches of a matrix whose columns are contiguous, as in a weight's gradient. It goes by squares
+/// of whole lines, since lines that lie this far apart do not stay in the cache.
 #[inline(always)]
 fn turn<L: Lanes>(
     l: L,
     left: Matrix<'_>,
+    format: Format,
     values: &mut [[f32; DEPTH]],
     place: &impl Fn(usize, usize) -> usize,
 ) {
-    let (zero, Elements { format, bytes }) = (Vector::splat(l, 0.0).1, left.elements);
+    let (zero, size) = (Vector::splat(l, 0.0).1, format.size());
     let mut square = [zero; MOST_LANES];
-    for first in (0..left.columns.next_multiple_of(DEPTH)).step_by(L::N) {
-        for row in (0..left.rows).step_by(L::N) {
-            for (column, vector) in (first..).zip(&mut square[..L::N]) {
-                let start = (column * left.column_stride + row) * format.size();
-                *vector =
-                    if column < left.columns { Vector::widen(l, format, &bytes[start..]).1 } else { zero };
-            }
-            l.transpose(&mut square);
-            for (lane, &vector) in square[..L::N].iter().enumerate() {
-                Vector(l, vector).store(&mut values[place(row + lane, first / DEPTH)][first % DEPTH..]);
+    for left_edge in (0..left.columns.next_multiple_of(DEPTH)).step_by(LINE) {
+        for top in (0..left.rows).step_by(LINE) {
+            for part in 0..(LINE / L::N).pow(2) {
+                let (first, row) =
+                    (left_edge + part / (LINE / L::N) * L::N, top + part % (LINE / L::N) * L::N);
+                for (column, vector) in (first..).zip(&mut square[..L::N]) {
+                    let start = (column * left.column_stride + row) * size;
+                    *vector = match column < left.columns {
+                        true => Vector::widen(l, format, &left.elements.bytes[start..start + L::N * size]).1,
+                        false => zero,
+                    };
+                }
+                l.transpose(&mut square);
+                for (lane, &vector) in square[..L::N].iter().enumerate() {
+                    let stretch = &mut values[place(row + lane, first / DEPTH)];
+                    Vector(l, vector).store(&mut stretch[first % DEPTH..][..L::N]);
+                }
             }
         }
     }
 }
 
 /// Fills a strip with these rows and columns of the right matrix. To their right are zeros, or the last
-/// column again. `out` has room for a multiple of [`DEPTH`] rows.
+/// column again. For compressed weights `out` has room for a multiple of [`DEPTH`] rows.
 #[inline(always)]
 pub fn pack_strip<L: Lanes, const CHIP: bool>(
     l: L,
