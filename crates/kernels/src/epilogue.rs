@@ -115,35 +115,77 @@ impl Epilogue<'_> {
             let residual = self.residual.map(|all| &all[start..][..len]);
             let gate = self.gate.map(|all| &all[start..][..len]);
             let sums = &mut out.row(row)[columns.clone()];
-            let mut finish = inlined(
-                #[inline(always)]
-                |lanes: Range<usize>| {
-                    let mut x = Vector::load_some(l, &sums[lanes.clone()]);
-                    if let Some(bias) = bias {
-                        x = (x + Vector::load_some(l, &bias[lanes.clone()])).finish(arithmetic);
-                    }
-                    if let Some(residual) = residual {
-                        x = (x + Vector::load_some(l, &residual[lanes.clone()])).finish(arithmetic);
-                    }
-                    x = activate(x).finish(arithmetic);
-                    if let Some(gate) = gate {
-                        x = (x * Vector::load_some(l, &gate[lanes.clone()])).finish(arithmetic);
-                    }
-                    x.store(&mut sums[lanes]);
-                },
-            );
-            for index in 0..len / L::N {
-                finish(index * L::N..(index + 1) * L::N);
+            let operands = Operands { bias, residual, gate };
+            // Several vectors at a time share the decisions, and hide each other's latency.
+            let (whole, wide) = (len / (4 * L::N) * (4 * L::N), 4 * L::N);
+            for start in (0..whole).step_by(wide) {
+                operands.finish::<L, 4>(l, arithmetic, sums, start..start + wide, &activate);
             }
-            if !len.is_multiple_of(L::N) {
-                finish(len / L::N * L::N..len);
+            for start in (whole..len).step_by(L::N) {
+                operands.finish::<L, 1>(l, arithmetic, sums, start..len.min(start + L::N), &activate);
             }
         }
     }
 }
 
-/// A closure can have an attribute only as an argument.
+/// What an [`Epilogue`] has for a part of one row.
+struct Operands<'a> {
+    bias: Option<&'a [f32]>,
+    residual: Option<&'a [f32]>,
+    gate: Option<&'a [f32]>,
+}
+
+impl Operands<'_> {
+    /// Only the last of the `VECTORS` may reach past the end of `lanes`.
+    #[inline(always)]
+    fn finish<L: Lanes, const VECTORS: usize>(
+        &self,
+        l: L,
+        arithmetic: Arithmetic,
+        sums: &mut [f32],
+        lanes: Range<usize>,
+        activate: &impl Fn(Vector<L>) -> Vector<L>,
+    ) {
+        let (sums, mut xs) = (&mut sums[lanes.clone()], [Vector::splat(l, 0.0); VECTORS]);
+        for (index, x) in xs.iter_mut().enumerate() {
+            *x = Vector::load_some(l, &sums[index * L::N..]);
+        }
+        if let Some(bias) = self.bias {
+            combine(
+                &mut xs,
+                &bias[lanes.clone()],
+                #[inline(always)]
+                |x, bias| (x + bias).finish(arithmetic),
+            );
+        }
+        if let Some(residual) = self.residual {
+            combine(
+                &mut xs,
+                &residual[lanes.clone()],
+                #[inline(always)]
+                |x, residual| (x + residual).finish(arithmetic),
+            );
+        }
+        for x in &mut xs {
+            *x = activate(*x).finish(arithmetic);
+        }
+        if let Some(gate) = self.gate {
+            combine(
+                &mut xs,
+                &gate[lanes],
+                #[inline(always)]
+                |x, gate| (x * gate).finish(arithmetic),
+            );
+        }
+        for (index, x) in xs.into_iter().enumerate() {
+            x.store(&mut sums[index * L::N..]);
+        }
+    }
+}
+
 #[inline(always)]
-fn inlined<F>(closure: F) -> F {
-    closure
+fn combine<L: Lanes>(xs: &mut [Vector<L>], others: &[f32], op: impl Fn(Vector<L>, Vector<L>) -> Vector<L>) {
+    for (index, x) in xs.iter_mut().enumerate() {
+        *x = op(*x, Vector::load_some(x.0, &others[index * L::N..]));
+    }
 }

@@ -3,8 +3,8 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use crate::simd::{Run, Simd, Vector, with_lanes};
-use crate::{Elements, Pool};
+use crate::simd::{Lanes, Run, Simd, Vector, with_lanes};
+use crate::{Elements, Format, Pool};
 
 /// PyTorch's defaults.
 const BETAS: [f64; 2] = [0.9, 0.999];
@@ -40,11 +40,10 @@ impl Pool {
 impl Vectors {
     /// Adds `factor` times the first of `terms` to `sums`, or with `replace` to zeros in their place.
     pub fn add_scaled(self, sums: &mut [f32], terms: Elements<'_>, factor: f32, replace: bool) {
-        let terms = Run { elements: terms, stride: 1, len: sums.len() };
-        with_lanes!(self.0, |l| for start in (0..sums.len()).step_by(l.count()) {
-            let term = terms.load(l, start, 0.0) * Vector::splat(l, factor);
-            let sum = if replace { Vector::splat(l, 0.0) } else { Run::from(&*sums).load(l, start, 0.0) };
-            (sum + term).store(&mut sums[start..]);
+        with_lanes!(self.0, |l| match terms.format {
+            Format::F32 => add_scaled(l, sums, (Format::F32, terms.bytes), factor, replace),
+            Format::F16 => add_scaled(l, sums, (Format::F16, terms.bytes), factor, replace),
+            Format::Bf16 => add_scaled(l, sums, (Format::Bf16, terms.bytes), factor, replace),
         })
     }
 
@@ -75,5 +74,46 @@ impl Vectors {
             second[at] = if square < NEGLIGIBLE { 0.0 } else { square };
             weights[at] = weights[at] * kept - size * mean / (square.sqrt() * root + EPSILON);
         })
+    }
+}
+
+#[inline(always)]
+fn add_scaled<L: Lanes>(
+    l: L,
+    sums: &mut [f32],
+    (format, bytes): (Format, &[u8]),
+    factor: f32,
+    replace: bool,
+) {
+    let (zero, factor, whole) = (Vector::splat(l, 0.0), Vector::splat(l, factor), sums.len() / L::N * L::N);
+    let (terms, (sums, rest)) = (&bytes[..whole * format.size()], sums.split_at_mut(whole));
+    for (sums, terms) in sums.chunks_exact_mut(L::N).zip(terms.chunks_exact(L::N * format.size())) {
+        (if replace { zero } else { Vector::load(l, sums) } + Vector::widen(l, format, terms) * factor)
+            .store(sums);
+    }
+    if !rest.is_empty() {
+        let terms = Run { elements: Elements { format, bytes }.skip(whole), stride: 1, len: rest.len() };
+        (if replace { zero } else { Vector::load_some(l, rest) } + terms.load(l, 0, 0.0) * factor)
+            .store(rest);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+
+    use super::*;
+
+    #[test]
+    fn scaled_terms_are_added_or_replace_up_to_the_last() {
+        let terms: Vec<f32> = (0..40u8).map(f32::from).collect();
+        let halves: Vec<f16> = terms.iter().map(|&term| f16::from_f32(term)).collect();
+        let halves = Elements { format: Format::F16, bytes: bytemuck::cast_slice(&halves) };
+        for vectors in Simd::available().into_iter().map(Vectors) {
+            let mut sums = [f32::NAN; 37];
+            vectors.add_scaled(&mut sums, terms[..].into(), 0.5, true);
+            vectors.add_scaled(&mut sums, halves, 2.0, false);
+            assert_eq!(sums, std::array::from_fn(|at| 2.5 * at as f32));
+        }
     }
 }

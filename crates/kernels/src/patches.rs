@@ -1,6 +1,8 @@
 //! Sliding windows over an image whose channels are contiguous: convolution and pooling. No matrix of
 //! patches is ever built.
 
+use std::ops::Range;
+
 use crate::matmul::{self, Matrix, Product, piece};
 use crate::memory::Shared;
 use crate::simd::{Lanes, Run, Vector, with_lanes};
@@ -121,23 +123,81 @@ pub fn fold_patches(pool: &mut Pool, fold: Fold<'_>, (image, patches): (&[f32], 
         with_lanes!(simd, |l| for position in piece(task, share, count) {
             // SAFETY: each task has its own positions.
             let out = unsafe { out.part(position * channels, channels) };
-            for start in (0..channels).step_by(l.count()) {
-                let mut total =
-                    Vector::splat(l, if matches!(fold, Fold::Max) { f32::NEG_INFINITY } else { 0.0 });
-                for (index, run) in patches.runs.iter().enumerate() {
-                    let x = Run::from(&image[patches.positions[position] + run..][..channels])
-                        .load(l, start, 0.0);
-                    total = match fold {
-                        Fold::Max => total.max_or_nan(x),
-                        Fold::Sum => total + x,
-                        Fold::Weighted(weights) => total.add_product(
-                            x,
-                            Run::from(&weights[index * channels..][..channels]).load(l, start, 0.0),
-                        ),
-                    };
-                }
-                total.store(&mut out[start..]);
+            let (patch, wide) = (&image[patches.positions[position]..], 4 * l.count());
+            let whole = channels / wide * wide;
+            for start in (0..whole).step_by(wide) {
+                fold.channels::<_, 4>(l, (patch, patches), start..start + wide, out);
+            }
+            for start in (whole..channels).step_by(l.count()) {
+                fold.channels::<_, 1>(l, (patch, patches), start..channels.min(start + l.count()), out);
             }
         })
     });
+}
+
+impl Fold<'_> {
+    /// Folds some channels of the patch that starts `image`. Several vectors do not wait for each other.
+    #[inline(always)]
+    fn channels<L: Lanes, const VECTORS: usize>(
+        self,
+        l: L,
+        (image, patches): (&[f32], &Patches),
+        channels: Range<usize>,
+        out: &mut [f32],
+    ) {
+        let empty = if matches!(self, Self::Max) { f32::NEG_INFINITY } else { 0.0 };
+        let mut totals = [Vector::splat(l, empty); VECTORS];
+        for (tap, &run) in patches.runs.iter().enumerate() {
+            let xs = &image[run..][channels.clone()];
+            let weights = match self {
+                Self::Weighted(weights) => &weights[tap * patches.run_len..][channels.clone()],
+                _ => xs,
+            };
+            for (index, total) in totals.iter_mut().enumerate() {
+                let x = Vector::load_some(l, &xs[index * L::N..]);
+                *total = match self {
+                    Self::Max => total.max_or_nan(x),
+                    Self::Sum => *total + x,
+                    Self::Weighted(_) => total.add_product(x, Vector::load_some(l, &weights[index * L::N..])),
+                };
+            }
+        }
+        for (index, total) in totals.into_iter().enumerate() {
+            total.store(&mut out[channels.clone()][index * L::N..]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{assert_close, halves, pools};
+
+    #[test]
+    fn every_channel_is_folded_whatever_their_number() {
+        let mut random = fastrand::Rng::with_seed(8);
+        for channels in [3, 32, 83] {
+            let (image, weights) =
+                (halves(&mut random, 6 * channels, 0, 2), halves(&mut random, 3 * channels, 0, 2));
+            let pixels = |places: [usize; 3]| places.map(|place| place * channels).to_vec();
+            let patches =
+                Patches { positions: pixels([0, 1, 2]), runs: pixels([0, 1, 3]), run_len: channels };
+            for fold in [Fold::Max, Fold::Sum, Fold::Weighted(&weights)] {
+                let expected = |at: usize| {
+                    let taps = patches.runs.iter().map(|run| f64::from(image[at + run]));
+                    let factors = weights[at % channels..].iter().step_by(channels);
+                    match fold {
+                        Fold::Max => taps.fold(f64::MIN, f64::max),
+                        Fold::Sum => taps.sum(),
+                        Fold::Weighted(_) => taps.zip(factors).map(|(x, &w)| x * f64::from(w)).sum(),
+                    }
+                };
+                for pool in &mut pools() {
+                    let mut out = vec![f32::NAN; 3 * channels];
+                    fold_patches(pool, fold, (&image, &patches), &mut out);
+                    assert_close(&out, (0..out.len()).map(expected), 1e-6);
+                }
+            }
+        }
+    }
 }
