@@ -29,12 +29,14 @@ pub fn buckets(max_tokens: usize) -> Vec<usize> {
 }
 
 /// Each row starts with the longest text that is left, in the bucket where a token then costs least.
-/// Rows of one bucket come together. Every length is from 1 to the last bucket.
-pub fn pack(lengths: &[usize], buckets: &[usize], width: usize) -> Vec<Row> {
+/// Rows of one bucket come together. Every length is from 1 to the last bucket. `dense_width` is the model's
+/// width, if the device's attention scores every pair of a row's tokens, and not only those of one text.
+pub fn pack(lengths: &[usize], buckets: &[usize], dense_width: Option<usize>) -> Vec<Row> {
     let mut waiting: BTreeSet<(usize, usize)> = lengths.iter().copied().zip(0..).collect();
     let cost_of_token = |row: &Row| {
-        // Attention grows with the row, and costs about what the weights do at 4 times the width.
-        let cost = (row.bucket + OVERHEAD) as f64 * (1.0 + row.bucket as f64 / (4 * width) as f64);
+        // Such attention grows with the row, and costs about what the weights do at 4 times the width.
+        let attention = dense_width.map_or(0.0, |width| row.bucket as f64 / (4 * width) as f64);
+        let cost = (row.bucket + OVERHEAD) as f64 * (1.0 + attention);
         cost / row.texts.iter().map(|&text| lengths[text]).sum::<usize>() as f64
     };
     let mut rows = Vec::new();
@@ -70,7 +72,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(0);
         for (range, most_padding) in [(2..60, 0.02), (2..513, 0.06), (70..71, 0.2), (130..131, 0.35)] {
             let lengths: Vec<usize> = (0..500).map(|_| random.usize(range.clone())).collect();
-            let rows = pack(&lengths, &buckets(512), 384);
+            let rows = pack(&lengths, &buckets(512), Some(384));
             let mut placed: Vec<usize> = rows.iter().flat_map(|row| row.texts.clone()).collect();
             placed.sort_unstable();
             assert!(placed.into_iter().eq(0..lengths.len()));
@@ -85,8 +87,14 @@ mod tests {
     }
 
     #[test]
+    fn rows_are_longer_where_attention_does_not_grow_with_them() {
+        let first_bucket = |dense_width| pack(&[32; 6], &buckets(512), dense_width).last().unwrap().bucket;
+        assert_eq!([first_bucket(Some(384)), first_bucket(None)], [128, 192]);
+    }
+
+    #[test]
     fn a_lone_text_takes_the_smallest_bucket() {
         assert_eq!(buckets(510), [32, 64, 128, 192, 256, 384, 512]);
-        assert_eq!(pack(&[7], &buckets(510), 384), [Row { bucket: 32, texts: vec![0] }]);
+        assert_eq!(pack(&[7], &buckets(510), Some(384)), [Row { bucket: 32, texts: vec![0] }]);
     }
 }

@@ -46,7 +46,8 @@ impl Runner {
         // A tokenizer that adds no special tokens gives none for an empty text, which pools to zeros.
         let filled: Vec<usize> = (0..texts.len()).filter(|&text| !texts[text].ids.is_empty()).collect();
         let lengths: Vec<usize> = filled.iter().map(|&text| texts[text].ids.len()).collect();
-        let mut rows = packing::pack(&lengths, &self.spec.buckets, self.spec.width);
+        let dense_width = self.session.device().chip().map(|_| self.spec.width);
+        let mut rows = packing::pack(&lengths, &self.spec.buckets, dense_width);
         rows.iter_mut().flat_map(|row| &mut row.texts).for_each(|text| *text = filled[*text]);
         for rows in rows.chunk_by(|a, b| a.bucket == b.bucket) {
             let pooled = self.run_rows(rows, texts, skipped)?.into_iter().flatten();
