@@ -78,7 +78,7 @@ impl Simd {
     /// What this processor has, fastest first.
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
-        x86::learn_maker();
+        x86::learn_processor();
         // The kernels are built with these too, which a virtual machine could hide.
         #[cfg(target_arch = "x86_64")]
         let has_rest = is_x86_feature_detected!("bmi1") && is_x86_feature_detected!("popcnt");

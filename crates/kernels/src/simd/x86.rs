@@ -9,12 +9,19 @@ use rten_simd::isa::{Avx2Isa, Avx512Isa};
 
 use super::{Lanes, MOST_LANES};
 
-/// Only prefetches depend on it. A `LazyLock` would put a call into the inner loops.
+/// Only prefetches depend on these. A `LazyLock` would put a call into the inner loops.
 static IS_INTEL: AtomicBool = AtomicBool::new(false);
+static IS_ZEN_5_OR_LATER: AtomicBool = AtomicBool::new(false);
 
-pub fn learn_maker() {
+pub fn learn_processor() {
+    const ZEN_5_FAMILY: u32 = 0x1a;
     static ASKED: Once = Once::new();
-    ASKED.call_once(|| IS_INTEL.store(__cpuid(0).ebx.to_le_bytes() == *b"Genu", Relaxed));
+    ASKED.call_once(|| {
+        let (maker, signature) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
+        let family = ((signature >> 8) & 0xf) + ((signature >> 20) & 0xff);
+        IS_INTEL.store(maker == *b"Genu", Relaxed);
+        IS_ZEN_5_OR_LATER.store(maker == *b"Auth" && family >= ZEN_5_FAMILY, Relaxed);
+    });
 }
 
 #[inline(always)]
@@ -154,7 +161,7 @@ impl Lanes for Avx512Isa {
     }
 
     /// A Xeon reads much faster from several pages at once, so the next four are asked for in turns.
-    /// Zen 4 is fastest left alone.
+    /// Zen 4 is fastest left alone, and Zen 5 when asked two pages ahead.
     #[inline(always)]
     fn stream_past(self, address: *const u8) {
         const PAGE: usize = 4096;
@@ -163,6 +170,8 @@ impl Lanes for Avx512Isa {
             let within = address.addr() % (PAGES * PAGE);
             let ahead = (PAGES + within / 64 % PAGES) * PAGE + within / PAGES;
             self.prefetch(address.wrapping_sub(within).wrapping_add(ahead));
+        } else if IS_ZEN_5_OR_LATER.load(Relaxed) {
+            self.prefetch(address.wrapping_add(2 * PAGE));
         }
     }
 }
