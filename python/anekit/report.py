@@ -79,7 +79,7 @@ def check(
         model: What `anekit.load` takes, or a language model's Hub id or folder.
         inputs: Arrays by name, or the only one. With them the simulator runs beside fp32, and the report
             names the first op that overflows, underflows or drifts. A torch module needs them.
-        chip: `m1` to `m5`, with `-pro`, `-max` or `-ultra`; by default this Mac's, or else m4.
+        chip: `m1` to `m6`, with `-pro`, `-max` or `-ultra`; by default this Mac's, or else m4.
         as_is: Check the program as it is written, with no rewriting or scaling.
         function: Of a model with several, the one to check.
         shapes: Fixes flexible inputs, by name.

@@ -23,7 +23,11 @@ Mask = NDArray[np.bool_]
 ROOT = Path(__file__).resolve().parents[2]
 TABLE = ROOT / "crates/compiler/src/cost/coefficients.csv"
 TIERS = ["", "-pro", "-max", "-ultra"]
-CHIPS = [f"m{generation}{tier}" for generation in range(1, 6) for tier in TIERS]
+# GB/s of each generation's base chip and its larger ones, from Anemll/anemll-bench. No larger M6 is listed.
+STREAMS = [(61, 55), (60, 62), (63, 120), (64, 122), (70, 148), (152, 152)]
+CHIPS = [f"m{generation + 1}{tier}" for generation in range(len(STREAMS)) for tier in TIERS]
+# The M6 has no timings. It is given the M5's factors, and so counts as one engine though it has two.
+TIMED_GENERATIONS = 5
 # Each coefficient's starting value, and how far chips are expected to differ in its logarithm.
 PRIORS = {
     "dispatch_ms": (0.12, 0.4),
@@ -39,8 +43,6 @@ PRIORS = {
     "sparse_factor": (0.5, 0.0),
     "stall_factor": (2.5, 0.0),
 }
-# GB/s of each generation's base chip and its larger ones, from Anemll/anemll-bench.
-STREAMS = [(61, 55), (60, 62), (63, 120), (64, 122), (70, 148)]
 # The columns that say where and how a workload was timed; the rest say what it is.
 CIRCUMSTANCES = {"id", "chip", "io_dtype", "weights", "harness", "stat", "ms", "flag", "source"}
 # These rows measure a disturbed machine. They are scored, but not fitted.
@@ -96,7 +98,8 @@ class Timings:
 def design() -> Floats:
     """The logarithm of [chip, coefficient] as a linear function of unknowns with unit variance."""
     generation, tier = np.divmod(np.arange(len(CHIPS)), len(TIERS))
-    groups = np.hstack([np.eye(5)[generation], 0.7 * np.eye(4)[tier], 0.7 * np.eye(len(CHIPS))])
+    relatives = np.eye(TIMED_GENERATIONS)[np.minimum(generation, TIMED_GENERATIONS - 1)]
+    groups = np.hstack([relatives, 0.7 * np.eye(4)[tier], 0.7 * np.eye(len(CHIPS))])
     blocks = []
     for position, (_, spread) in enumerate(PRIORS.values()):
         columns = np.hstack(

@@ -17,7 +17,8 @@ use crate::{Chip, Error, Options, Result, Tensor};
 /// A language model may also be named by its Hub id, and then only its config is downloaded.
 ///
 /// Given `inputs`, it also runs the simulator beside fp32, and names the first op that overflows,
-/// underflows or drifts. The name of a model's only input may be left empty.
+/// underflows or drifts. The name of a model's only input may be left empty, and a name that comes again
+/// begins another sample.
 ///
 /// A model with an op that anekit does not implement gives [`Verdict::Unknown`], not an error.
 ///

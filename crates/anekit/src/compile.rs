@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anekit_runtime::Compilation;
 use anekit_runtime::folder::CompiledFolder;
+use anekit_runtime::{Compilation, Summary};
 
 use crate::tensor::unwrapped;
 use crate::{Chip, Error, ModelKind, Options, Result, Tensor, model_kind};
 
-/// Typical input, from which the compiler learns how large each value gets.
+/// Typical input, from which the compiler learns how large each value gets, and on which it verifies its result.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Sample {
@@ -27,6 +27,16 @@ pub struct Compiled {
     pub programs: Vec<PathBuf>,
     /// The number of steps that are left to the host.
     pub host_steps: usize,
+    /// The relative error against fp32 on the samples, on the simulator. `None` without samples.
+    pub output_error: Option<f64>,
+    /// The layers that stay in fp32, because fp16 would get them wrong.
+    pub kept_in_fp32: Vec<String>,
+}
+
+impl Compiled {
+    fn new(programs: Vec<PathBuf>, Summary { output_error, host_steps, kept_in_fp32 }: Summary) -> Self {
+        Self { programs, host_steps, output_error, kept_in_fp32 }
+    }
 }
 
 /// This Mac's chip, or else [`Chip::default`].
@@ -36,6 +46,7 @@ pub fn default_chip() -> Chip {
 
 /// Compiles a Core ML, MIL or ONNX model, a language model or an encoder for `chip` into the folder `out`,
 /// which then holds all that running it needs. `out` may be new, empty or an earlier compiled folder.
+/// Nothing is written if the samples' outputs are past the [tolerance](Options::tolerance).
 ///
 /// If `out` ends in `.mlpackage` it becomes a Core ML package with the source's ports. Such a package
 /// does not report overflow, and cannot hold a language model.
@@ -82,8 +93,7 @@ pub fn compile(
             ));
         }
         true if is_package => {
-            compilation.write_package(out)?;
-            return Ok(Compiled { programs: vec![out.to_owned()], host_steps: 0 });
+            return Ok(Compiled::new(vec![out.to_owned()], compilation.write_package(out)?));
         }
         true => compilation.write_folder(out)?,
         false if matches!(model_kind(model, options), Ok(ModelKind::Embedder | ModelKind::Reranker)) => {
@@ -99,7 +109,5 @@ pub fn compile(
             settings,
         )?,
     };
-    let programs = folder.engine_programs();
-    let steps: usize = folder.plan.functions.iter().map(|function| function.steps.len()).sum();
-    Ok(Compiled { host_steps: steps - programs.len(), programs })
+    Ok(Compiled::new(folder.engine_programs(), folder.summary()))
 }

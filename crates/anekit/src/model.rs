@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anekit_compiler::PortSpec;
+use anekit_runtime::Answer;
 
 use crate::graph::Graph;
 use crate::tensor::unwrapped;
@@ -32,6 +33,11 @@ pub struct Outputs {
     pub tensors: Vec<(String, Tensor)>,
     /// Wall time on the device, without compiling or copying.
     pub elapsed: Duration,
+    /// The relative error against fp32: of this run if it was compared, as a model's first is, and else of the
+    /// last one that was. `None` for a model that runs as is, and for a folder that does not record it.
+    pub output_error: Option<f64>,
+    /// Whether the processor answered in fp32, because the engine's result was wrong.
+    pub ran_in_fp32: bool,
 }
 
 impl Outputs {
@@ -74,17 +80,27 @@ impl Model {
         self.0.outputs().iter().map(port).collect()
     }
 
-    /// Runs the model. One that was loaded from its source is compiled by its first run, scaled for
-    /// those inputs, and scaled again if later ones overflow or are far smaller. A compiled folder keeps
-    /// its scales: an overflow fails and names the op, and much smaller inputs lose precision.
+    /// Runs the model. One that was loaded from its source is compiled by its first run, and verified against
+    /// fp32 on those inputs. A later run that is unlike them is compared with fp32 too. If the engine is off, a
+    /// source is compiled again, and failing that the run is answered in fp32, with a notice.
     ///
     /// A flexible input in a new shape compiles the model again. A Core ML image input takes pixels from 0
     /// to 255, as `[height, width, 3]` in RGB order or in the shape of its [`Port`].
     pub fn run(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Outputs> {
-        let (results, elapsed) = self.0.run(&unwrapped(inputs))?;
+        let Answer { outputs, elapsed, output_error, ran_in_fp32 } = self.0.run(&unwrapped(inputs))?;
         let named =
-            self.0.outputs().iter().zip(results).map(|(port, tensor)| (port.name.clone(), Tensor(tensor)));
-        Ok(Outputs { tensors: named.collect(), elapsed })
+            self.0.outputs().iter().zip(outputs).map(|(port, tensor)| (port.name.clone(), Tensor(tensor)));
+        Ok(Outputs { tensors: named.collect(), elapsed, output_error, ran_in_fp32 })
+    }
+
+    /// The number of steps that run on the host beside the engine's programs. A source has none before it has run.
+    pub fn host_steps(&self) -> usize {
+        self.0.summary().host_steps
+    }
+
+    /// The layers that stay in fp32 on the host, because fp16 would get them wrong.
+    pub fn kept_in_fp32(&self) -> Vec<String> {
+        self.0.summary().kept_in_fp32
     }
 
     /// Sets a Core ML model's state to zeros, as it is after loading. Otherwise each run starts from the
@@ -109,7 +125,8 @@ impl Model {
 
     /// Binds the model to device buffers: those in `shared`, by port, and fresh ones for the rest. So one
     /// model's output can be another's input, or its own, with no copy. Requests share the loaded
-    /// programs, and keep the scaling that the model has now: none, for a source that has not run.
+    /// programs, and keep the scaling that the model has now: none, for a source that has not run. A run that
+    /// the engine gets wrong is answered in fp32, as in [`Model::run`].
     ///
     /// ```
     /// # mod scene { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/docs/scene.rs")); }
@@ -131,7 +148,7 @@ impl Model {
     /// ```
     pub fn request(&mut self, shared: &[(&str, &Buffer)]) -> Result<Request> {
         let ports: Vec<_> = shared.iter().map(|(name, buffer)| (*name, &buffer.port)).collect();
-        Ok(Request { call: self.0.call(&ports)?.into(), takes_nan: self.0.takes_nan() })
+        Ok(Request { call: self.0.call(&ports)?, takes_nan: self.0.takes_nan() })
     }
 }
 

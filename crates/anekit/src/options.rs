@@ -57,6 +57,13 @@ impl Options {
         self
     }
 
+    /// The largest relative error against fp32 that is accepted: 0.1 unless given. Past it, running or
+    /// compiling fails with [`crate::ErrorKind::Inexact`]. With infinity, later calls are only checked for overflow.
+    pub fn tolerance(mut self, tolerance: f64) -> Self {
+        self.settings.tolerance = Some(tolerance);
+        self
+    }
+
     /// For anekit's own command line.
     #[doc(hidden)]
     pub fn settings_mut(&mut self) -> &mut Settings {
@@ -86,7 +93,7 @@ impl Options {
         Self { adapter: Some(folder.as_ref().to_owned()), ..self }
     }
 
-    /// For a language model, and for [`crate::compile`]: compresses the weights, at some cost in accuracy.
+    /// For a language model, [`crate::compile`] and [`crate::check()`]: compresses the weights, at some cost in accuracy.
     pub fn quantize(mut self, quantization: Quantization) -> Self {
         self.settings.quantization = Some(quantization);
         self
@@ -107,7 +114,7 @@ impl Options {
         self
     }
 
-    /// For all but language models: hand the program to the device with no rewriting, scaling or watch for overflow.
+    /// For all but language models: hand the program to the device with no rewriting, scaling or verification.
     pub fn as_is(self, as_is: bool) -> Self {
         Self { as_is, ..self }
     }

@@ -1,9 +1,7 @@
 //! Running a model on the device's own buffers: no copies between models, and queued runs.
 
-use std::sync::Arc;
-
 use anekit_runtime::device::Fences;
-use anekit_runtime::{Call, Pending, conform};
+use anekit_runtime::{GuardedCall, GuardedPending, conform};
 
 use crate::{DType, Result, SharedEvent, Tensor};
 
@@ -12,6 +10,8 @@ use crate::{DType, Result, SharedEvent, Tensor};
 pub struct Buffer {
     pub(crate) port: anekit_runtime::Port,
     takes_nan: bool,
+    /// Whether its model can answer in fp32, and so takes what fp16 cannot hold.
+    is_guarded: bool,
 }
 
 impl Buffer {
@@ -34,27 +34,31 @@ impl Buffer {
     /// Fills it. The tensor is converted, unless a value would be lost.
     pub fn write(&self, tensor: &Tensor) -> Result<()> {
         let (spec, named) = (&self.port.spec, [(self.port.spec.name.clone(), tensor.0.clone())]);
-        conform(std::slice::from_ref(spec), &named, self.takes_nan)?
-            .iter()
-            .try_for_each(|tensor| self.port.write(tensor))
+        conform(std::slice::from_ref(spec), &named, self.takes_nan)?.iter().try_for_each(|tensor| {
+            if self.is_guarded { self.port.write_exact(tensor) } else { self.port.write(tensor) }
+        })
     }
 
     /// Its contents, in the port's declared type.
     pub fn read(&self) -> Result<Tensor> {
-        self.port.read().map(Tensor)
+        self.port.read_exact().map(Tensor)
     }
 }
 
 /// A model bound to buffers, made by [`crate::Model::request`]. It can run any number of times.
 pub struct Request {
-    pub(crate) call: Arc<Call>,
+    pub(crate) call: GuardedCall,
     pub(crate) takes_nan: bool,
 }
 
 impl Request {
     /// The buffer of an input or output.
     pub fn buffer(&self, port: &str) -> Result<Buffer> {
-        Ok(Buffer { port: self.call.port(port)?.clone(), takes_nan: self.takes_nan })
+        Ok(Buffer {
+            port: self.call.call.port(port)?.clone(),
+            takes_nan: self.takes_nan,
+            is_guarded: self.call.is_guarded(),
+        })
     }
 
     /// Runs after the queued runs that use the same buffers, and waits for the result.
@@ -66,7 +70,8 @@ impl Request {
     ///
     /// Unless the model is run as is, each run's overflow check must be read before the next, so a
     /// request first waits for its own last run: use several requests to fill the queue. A model with
-    /// host steps runs at once.
+    /// host steps runs at once, and so does a run that has to be compared with fp32. If that run must wait for
+    /// another or for an event, it is compared in [`Ticket::wait`]: read its outputs after that.
     pub fn submit(&self) -> Ticket {
         self.submit_between(None, None)
     }
@@ -85,7 +90,7 @@ impl Request {
 
 /// The outcome of a queued run.
 #[must_use = "a failed run shows only here"]
-pub struct Ticket(Pending);
+pub struct Ticket(GuardedPending);
 
 impl Ticket {
     /// Waits for the run to end.

@@ -19,6 +19,8 @@ pub enum ErrorKind {
     Refused,
     /// A value outgrew the chip's number range.
     Overflow,
+    /// The outputs are further from fp32's than the tolerance allows.
+    Inexact,
     /// The Neural Engine or Apple's runtime failed, or gave wrong answers.
     Device,
     /// A call to the Neural Engine did not return in time. Its buffers' contents are undefined.
@@ -37,6 +39,7 @@ pub struct Error {
     kind: ErrorKind,
     cause: String,
     remedy: String,
+    output_error: Option<f64>,
 }
 
 impl Error {
@@ -54,13 +57,22 @@ impl Error {
     pub fn remedy(&self) -> &str {
         &self.remedy
     }
+
+    /// For [`ErrorKind::Inexact`], the relative error that was measured.
+    pub fn output_error(&self) -> Option<f64> {
+        self.output_error
+    }
 }
 
 /// Constructors for anekit's own crates; no part of the public API.
 #[doc(hidden)]
 impl Error {
     pub fn new(kind: ErrorKind, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { kind, cause: cause.into(), remedy: remedy.into() }
+        Self { kind, cause: cause.into(), remedy: remedy.into(), output_error: None }
+    }
+
+    pub fn inexact(output_error: f64, cause: String, remedy: &str) -> Self {
+        Self { output_error: Some(output_error), ..Self::new(ErrorKind::Inexact, cause, remedy) }
     }
 
     pub fn invalid(cause: impl Into<String>, remedy: impl Into<String>) -> Self {

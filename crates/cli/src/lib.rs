@@ -115,8 +115,12 @@ fn fail(terminal: &Terminal, error: &Error) -> ExitCode {
     terminal.note(&format!("error: {error}"));
     if terminal.is_json() {
         let message = format!("{}; {}", error.cause(), error.remedy());
+        let mut report = json!({ "error": { "message": message } });
+        if let Some(output_error) = error.output_error() {
+            report["output_error"] = json!(output_error);
+        }
         // The error has been shown on stderr, whatever becomes of this.
-        let _ = terminal.result(&json!({ "error": { "message": message } }), "");
+        let _ = terminal.result(&report, "");
     }
     ExitCode::from(if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) {
         2

@@ -12,7 +12,7 @@ const TIERS: [(&str, &[&str]); 4] =
 /// The M1's engine is the target h13, and so on.
 const TARGET_OFFSET: u8 = 12;
 
-/// An Apple chip, from `m1` to `m5`, plain or with `-pro`, `-max` or `-ultra`.
+/// An Apple chip, from `m1` to `m6`, plain or with `-pro`, `-max` or `-ultra`.
 ///
 /// Parsing ignores letter case, and also takes compiler targets such as `h13`. The default is `m4`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ impl Default for Chip {
 
 #[doc(hidden)]
 impl Chip {
-    pub const NEWEST: Self = Self { generation: 5, tier: 0 };
+    pub const NEWEST: Self = Self { generation: 6, tier: 0 };
 
     /// The chip in a processor's brand string, such as `Apple M2 Pro (Virtual)`.
     pub fn of_processor(brand: &str) -> Option<Self> {
@@ -72,7 +72,7 @@ impl FromStr for Chip {
         chips.find(is_named).ok_or_else(|| {
             Error::invalid(
                 format!("there is no chip {text:?}"),
-                "use m1 to m5, plain or with -pro, -max or -ultra, or a target from h13 to h17",
+                "use m1 to m6, plain or with -pro, -max or -ultra, or a target from h13 to h18",
             )
         })
     }
@@ -110,6 +110,6 @@ mod tests {
             assert_eq!(text.parse::<Chip>().unwrap().to_string(), name);
         }
         assert_eq!(Chip::of_processor("Apple M2 Pro (Virtual)"), "m2-pro".parse().ok());
-        assert!(["m6", "h12", "m1-mini", ""].iter().all(|text| text.parse::<Chip>().is_err()));
+        assert!(["m7", "h12", "m1-mini", ""].iter().all(|text| text.parse::<Chip>().is_err()));
     }
 }

@@ -6,24 +6,30 @@ mod chip;
 pub mod cost;
 mod cut;
 mod forms;
+mod marks;
 mod partition;
 mod passes;
 mod plan;
+mod precision;
 mod rules;
 mod scaling;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use anekit_base::Result;
-use anekit_ir::{DType, Graph, verify};
+use anekit_ir::{DType, Graph, Node, Value, verify};
 
 pub use chip::Chip;
 pub use cut::cut;
 pub use forms::{Routes, attested_forms, attested_routes, form_of};
-pub use passes::{softmax_weights, split_attention};
+pub use marks::Probe;
+use passes::Masking;
+pub use passes::{Spelling, softmax_weights, split_attention};
 pub use plan::{Function, Placement, PortSpec, Step};
+pub use precision::Reason;
 pub use rules::{Effect, Finding, Remark, Rule, findings, refusal, review};
-pub use scaling::{Key as RangeKey, Ranges, accumulated_terms};
+pub use scaling::{Key as RangeKey, Ranges, WeightStatistics, accumulated_terms};
 
 /// Layers above which a decoder's program failed to run (ANEForge, pull request 254).
 pub const MOST_LAYERS_PER_PROGRAM: usize = 24;
@@ -31,6 +37,7 @@ pub const MOST_LAYERS_PER_PROGRAM: usize = 24;
 pub const MOST_WEIGHT_BYTES: usize = 1_600_000_000;
 
 /// A graph in few ops and fp32, with the port types that it was written with.
+#[derive(Clone)]
 pub struct Canonical {
     graph: Graph,
     input_dtypes: Vec<DType>,
@@ -51,16 +58,35 @@ impl Canonical {
 
 /// Rewrites a graph into the few ops that the later passes know. The result suits every chip.
 pub fn canonicalize(source: &Graph) -> Result<Canonical> {
+    for_fp16(source, &expanded(source)?)
+}
+
+/// [`canonicalize`], and the same with nothing changed for fp16's sake. The two share their weights.
+pub fn canonicalize_with_literal(source: &Graph) -> Result<[Canonical; 2]> {
+    let graph = expanded(source)?;
+    Ok([for_fp16(source, &graph)?, simplified(source, &graph, Masking::AsWritten)?])
+}
+
+fn expanded(source: &Graph) -> Result<Graph> {
     let graph = checked("fold", passes::fold_constants(source)?)?;
     let graph = checked("widen", passes::retype(&graph, DType::Fp32)?)?;
-    let graph = checked("expand", passes::fold_constants(&passes::expand(&graph)?)?)?;
-    let graph = checked("fuse norms", passes::fuse_norms(&graph)?)?;
-    let graph = checked("simplify", passes::simplify(&graph)?)?;
+    checked("expand", passes::fold_constants(&passes::expand(&graph)?)?)
+}
+
+fn for_fp16(source: &Graph, expanded: &Graph) -> Result<Canonical> {
+    let graph = checked("fuse norms", passes::fuse_norms(expanded)?)?;
+    let graph = checked("stabilize", passes::stabilize(&passes::recognise_activations(&graph)?)?)?;
+    simplified(source, &graph, Masking::ForFp16)
+}
+
+fn simplified(source: &Graph, graph: &Graph, masking: Masking) -> Result<Canonical> {
+    let graph = checked("simplify", passes::simplify(graph, masking)?)?;
     let dtypes = |ports: &[anekit_ir::Port]| ports.iter().map(|port| source.ty(port.value).dtype).collect();
     Ok(Canonical { graph, input_dtypes: dtypes(source.inputs()), output_dtypes: dtypes(source.outputs()) })
 }
 
 /// Named functions that share weights.
+#[derive(Clone)]
 pub struct Module {
     pub functions: Vec<(String, Canonical)>,
     /// Groups of port names whose buffers pass between functions unread. Each group gets one scale.
@@ -74,19 +100,46 @@ impl Module {
     }
 }
 
-/// Plans each function for `chip`. Without `ranges` nothing is scaled.
-pub fn lower(module: &Module, chip: Chip, ranges: Option<&Ranges>) -> Result<Vec<Function<Graph>>> {
-    lower_with(module, chip, ranges, &mut scaling::WeightStatistics::default())
+/// What may be chosen about a lowering, to keep its result right.
+#[derive(Clone, Debug, Default)]
+pub struct Choices {
+    /// Whether the scales suit each value's smallest row, not its typical one.
+    pub favours_small_rows: bool,
+    pub spelling: Spelling,
+    /// The ops to keep in fp32 on the host, by their first result, beside those that the graph shows to need it.
+    pub in_fp32: HashSet<RangeKey>,
+    pub keeps_all_in_fp32: bool,
+    /// Whether a program's peak also reports numbers that an op has no right answer for.
+    pub watches_domains: bool,
 }
 
-/// [`lower`] for each of `chips`, measuring the weights once for all of them.
-pub fn lower_for_each(
-    module: &Module,
-    chips: &[Chip],
-    ranges: Option<&Ranges>,
-) -> Result<Vec<Vec<Function<Graph>>>> {
-    let mut weights = scaling::WeightStatistics::default();
-    chips.iter().map(|&chip| lower_with(module, chip, ranges, &mut weights)).collect()
+/// An op that stays in fp32 for the sake of its precision.
+#[derive(Clone, Debug)]
+pub struct Kept {
+    pub layer: Arc<str>,
+    pub op: anekit_ir::Op,
+    pub reason: Reason,
+}
+
+impl Kept {
+    /// Its layer's, or its op's in a graph without labels.
+    pub fn name(&self) -> &str {
+        if self.layer.is_empty() { self.op.name() } else { &self.layer }
+    }
+}
+
+/// A function's plan, and how it came from the canonical graph.
+pub struct Lowered {
+    pub function: Function<Graph>,
+    pub kept: Vec<Kept>,
+    /// For each step, the values of its program that stand for the canonical graph's.
+    pub probes: Vec<HashMap<Value, Probe>>,
+}
+
+/// Plans each function for `chip`. Without `ranges` nothing is scaled.
+pub fn lower(module: &Module, chip: Chip, ranges: Option<&Ranges>) -> Result<Vec<Function<Graph>>> {
+    let lowered = lower_with(module, chip, ranges, &Choices::default(), &mut WeightStatistics::default())?;
+    Ok(lowered.into_iter().map(|lowered| lowered.function).collect())
 }
 
 /// The graph as a plain conversion to fp16 leaves it: nothing is scaled or decomposed.
@@ -94,22 +147,50 @@ pub fn in_fp16(source: &Graph) -> Result<Graph> {
     passes::retype(&passes::fold_constants(source)?, DType::Fp16)
 }
 
-fn lower_with(
+/// The graph with every float widened to fp32, and nothing else changed.
+pub fn in_fp32(graph: &Graph) -> Result<Graph> {
+    passes::retype(graph, DType::Fp32)
+}
+
+/// [`lower`] with `choices`. `weights` saves measuring the weights again for the next lowering.
+pub fn lower_with(
     module: &Module,
     chip: Chip,
     ranges: Option<&Ranges>,
-    weights: &mut scaling::WeightStatistics,
-) -> Result<Vec<Function<Graph>>> {
-    let (scales, links) = (scaling::solve(module, chip, ranges, weights), &module.link_leaders());
-    let lower_one = |(name, source): &(String, Canonical)| {
-        let scaled = scaling::apply(source, &scales, weights)?;
-        let graph = checked("scale", scaled.graph)?;
-        let exposed = passes::exposed_values(&graph, chip, weights);
-        let (graph, watched) = passes::decompose(&graph, chip, &exposed, &scaled.large_scores)?;
+    choices: &Choices,
+    weights: &mut WeightStatistics,
+) -> Result<Vec<Lowered>> {
+    let links = &module.link_leaders();
+    let reasons: Vec<_> =
+        module.functions.iter().map(|(_, source)| reasons(source, links, choices)).collect();
+    let small_rows = ranges.filter(|_| choices.favours_small_rows).map(Ranges::of_smallest_rows);
+    let scales = scaling::solve(module, chip, small_rows.as_ref().or(ranges), &reasons, weights);
+    let lower_one = |((name, source), reasons): (&(String, Canonical), &Vec<Option<Reason>>)| {
+        let scaled = scaling::apply(source, &scales, reasons, weights)?;
+        verify(&scaled.graph).map_err(|error| error.within("after the scale pass"))?;
+        let exposed = passes::exposed_values(&scaled.graph, &scaled.marks, chip, weights);
+        let decomposed = passes::decompose(&scaled, chip, &exposed, choices)?;
+        verify(&decomposed.graph).map_err(|error| error.within("after the decompose pass"))?;
         let ports = partition::Ports { inputs: scaled.inputs, outputs: scaled.outputs, links };
-        partition::partition(name, &checked("decompose", graph)?, chip, &watched, ports, weights)
+        let (function, probes) = partition::partition(name, &decomposed, chip, ports, weights)?;
+        let kept = |node: &Node| {
+            Some(Kept { layer: node.label.clone(), op: node.op, reason: reasons[node.result().index()]? })
+        };
+        Ok(Lowered { function, kept: source.graph.nodes().iter().filter_map(kept).collect(), probes })
     };
-    module.functions.iter().map(lower_one).collect()
+    module.functions.iter().zip(&reasons).map(lower_one).collect()
+}
+
+/// For each value, why it stays in fp32.
+fn reasons(source: &Canonical, links: &HashMap<&str, &str>, choices: &Choices) -> Vec<Option<Reason>> {
+    let (graph, keys) = (&source.graph, Ranges::keys(&source.graph));
+    let inputs = graph.inputs().iter().zip(&source.input_dtypes);
+    let is_fp16: Vec<bool> =
+        inputs.map(|(port, &dtype)| dtype == DType::Fp16 || links.contains_key(&*port.name)).collect();
+    precision::kept_in_fp32(graph, &is_fp16, |node| {
+        choices.keeps_all_in_fp32
+            || keys[node.result().index()].as_ref().is_some_and(|key| choices.in_fp32.contains(key))
+    })
 }
 
 fn checked(pass: &str, graph: Graph) -> Result<Graph> {

@@ -63,7 +63,9 @@ impl Finding {
     }
 }
 
-const ALL: &[u8] = &[1, 2, 3, 4, 5];
+const ALL: &[u8] = &[1, 2, 3, 4, 5, 6];
+/// Nobody has tried these on the M6, which is assumed to be like the chip before it.
+const FROM_M5: &[u8] = &[5, 6];
 /// The M3 is unmeasured, and is assumed to be like the chips before it.
 const BEFORE_M4: &[u8] = &[1, 2, 3];
 
@@ -113,7 +115,7 @@ rules! {
         ABSENT.contains(&call.op.name()).then(|| format!("Apple's compiler does not take {} from MIL", call.op))
     };
     CONV_KERNEL_SIZE "conv-kernel-size" ALL, Refused, "use space_to_depth and a smaller kernel", "ane-guide, chapter 17", |call, _, chip| {
-        let (height, width) = match chip.generation() { 1 => (29, 13), 5 => (32, 15), _ => (32, 16) };
+        let (height, width) = match chip.generation() { 1 => (29, 13), 5.. => (32, 15), _ => (32, 16) };
         let kernel = convolution(call)?.kernel;
         let too_large = kernel.iter().rev().zip([width, height]).any(|(&extent, limit)| extent > limit);
         too_large.then(|| format!("the kernel is {kernel:?}, and the limit is {height} by {width}"))
@@ -128,7 +130,7 @@ rules! {
         let hit = call.op == Op::Conv && !is_fixed(call.graph, call.value("weight")) && call.shape("x")[0] > 1;
         hit.then(|| "its weight is computed at run time, and the batch is larger than 1".into())
     };
-    REDUCE_MUL_ZERO "reduce-mul-zero" &[5], Refused, "subtract the reduction from itself", "ANEForge, _compile.py", |call, _, _| {
+    REDUCE_MUL_ZERO "reduce-mul-zero" FROM_M5, Refused, "subtract the reduction from itself", "ANEForge, _compile.py", |call, _, _| {
         let factor = scalar_factor_of(call, |op| matches!(op.schema().semantics, Semantics::Reduce(_)))?;
         (factor == 0.0).then(|| "it multiplies a reduction by zero".into())
     };
@@ -145,20 +147,20 @@ rules! {
         let hit = call.op == Op::Concat && node.inputs().filter_map(|input| call.graph.producer(input)).filter(is_inside).count() > 1;
         hit.then(|| "it joins slices that start inside the last axis".into())
     };
-    INT8_ACTIVATION_RANGE "int8-activation-range" &[1, 2, 5], NarrowRange, "use fp16 weights", "ANEForge, _targets.py", |call, node, _| {
+    INT8_ACTIVATION_RANGE "int8-activation-range" &[1, 2, 5, 6], NarrowRange, "use fp16 weights", "ANEForge, _targets.py", |call, node, _| {
         let int8 = |input| call.graph.producer(input).is_some_and(|weight| weight.op == Op::ConstexprAffineDequantize)
             || matches!(call.graph.constant(input).and_then(Constant::codec), Some(Codec::Scales(_)));
         (matches!(call.op, Op::Matmul | Op::Linear | Op::Conv) && node.inputs().any(int8)).then(|| "its weights are int8".into())
     };
-    SOFTPLUS_RANGE "softplus-range" &[5], Wrong, "use softplus(min(x, 10)) + relu(x - 10)", "ANEForge, report 113", |call, _, _| {
+    SOFTPLUS_RANGE "softplus-range" ALL, Wrong, "use softplus(min(x, 10)) + relu(x - 10)", "apple/coremltools, report 2687; ANEForge, report 113", |call, _, _| {
         let x = (call.op == Op::Softplus).then(|| call.value("x"))?;
         let limit = call.graph.producer(x).filter(|node| node.op == Op::Minimum).and_then(|node| call.graph.call(node).constant("y")?.as_scalar());
-        limit.is_none_or(|limit| limit >= 11.0).then(|| "it gives 0 from 11 up".into())
+        limit.is_none_or(|limit| limit > 10.39).then(|| "it gives 0 from about 10.4 up".into())
     };
-    ROUND_RANGE "round-range" &[5], Wrong, "select x itself from 1024 up", "ANEForge, _compile.py", |call, _, _| {
-        (call.op == Op::Round).then(|| "it is off by one from 1024 up".into())
+    ROUND_RANGE "round-range" ALL, Wrong, "select x itself from 1024 up", "ANEForge, _compile.py; AppleNeuralEngine.jl, hardware.md", |call, _, _| {
+        (call.op == Op::Round).then(|| "it is off by one from 1024 up, and just below a half".into())
     };
-    ROUND_SCALE_DROPPED "round-scale-dropped" &[5], Wrong, "give the factor the full shape", "ANEForge, _compile.py", |call, _, _| {
+    ROUND_SCALE_DROPPED "round-scale-dropped" FROM_M5, Wrong, "give the factor the full shape", "ANEForge, _compile.py", |call, _, _| {
         scalar_factor_of(call, |op| matches!(op, Op::Floor | Op::Ceil | Op::Round)).map(|_| "the factor is lost".into())
     };
     PROGRAM_WEIGHT_SIZE "program-weight-size" ALL, Refused, "split the program", "ANEForge, llm.py", |call, node, _| {
@@ -175,7 +177,7 @@ rules! {
         let extent = shape[call.axis(shape.len()).ok()?];
         (extent > 2048).then(|| format!("it searches an axis of {extent}, and the limit is 2048"))
     };
-    EMPTY_PROGRAM "empty-program" &[5], Refused, "multiply the input by 1", "ANEForge, pull request 116",
+    EMPTY_PROGRAM "empty-program" FROM_M5, Refused, "multiply the input by 1", "ANEForge, pull request 116",
         |_, _, _| None, whole advice::outputs_that_are_inputs;
     OP_FROM_M2 "op-from-m2" &[1], Risky, "express it with other ops", "ane-guide, appendix A", |call, _, _| {
         let name = call.op.name();
@@ -189,16 +191,16 @@ rules! {
         advice::square_then_nonlinearity;
     PROGRAM_SIZE "program-size" ALL, Risky, "put at most 24 such layers in a program", "ANEForge, pull request 254; chip not stated",
         |_, _, _| None, whole advice::decoder_layers;
-    LAYER_NORM_AFFINE "layer-norm-affine" &[1, 2, 5], Risky, "apply the gain and bias at rank 2", "ANEForge, report 149",
+    LAYER_NORM_AFFINE "layer-norm-affine" &[1, 2, 5, 6], Risky, "apply the gain and bias at rank 2", "ANEForge, report 149",
         advice::wide_norm_affine;
-    TRANSPOSE_MATMUL_INF "transpose-matmul-inf" &[5], Risky, "no rewrite is known; keep the sums small", "ANEForge, report 115", |call, node, _| {
+    TRANSPOSE_MATMUL_INF "transpose-matmul-inf" FROM_M5, Risky, "no rewrite is known; keep the sums small", "ANEForge, report 115", |call, node, _| {
         let is_transposed = |input| call.graph.producer(input).is_some_and(|before| before.op == Op::Transpose);
         (call.op == Op::Matmul && node.inputs().any(is_transposed))
             .then(|| "it reads a transpose; one such product gave infinity with sums of at most 17321".into())
     };
     WORKING_SET "working-set" ALL, Slow, "split it into tiles", "ane-guide, chapters 9, 12 and 21", advice::large_operand;
     NARROW_LAST_AXIS "narrow-last-axis" ALL, Slow, "put a long axis last, as in [1, C, 1, S]", "ane-guide, chapter 17", advice::narrow_rows;
-    REDUCE_CHANNEL_ROWS "reduce-channel-rows" &[5], Slow, "reduce the last axis", "ANEForge, pull request 8", advice::reduces_channels;
+    REDUCE_CHANNEL_ROWS "reduce-channel-rows" FROM_M5, Slow, "reduce the last axis", "ANEForge, pull request 8", advice::reduces_channels;
     POW2_WEIGHT_STALL "pow2-weight-stall" &[4], Slow, "split or pad the weight (untested)", "maderix/ANE, timings on M4 Pro and Max", advice::stalling_weight;
     WIDE_FAN_IN "wide-fan-in" &[1], Slow, "join the branches in stages", "ane-guide, chapter 19", advice::many_branches;
 }

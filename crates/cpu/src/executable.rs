@@ -6,7 +6,7 @@ use anekit_kernels::{Elements, Floats, Format, Pool, View};
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use crate::plan::{self, check_integers};
+use crate::plan;
 use crate::step::{Action, Home, Place, Step};
 use crate::{Mode, PortLayout};
 
@@ -57,7 +57,7 @@ pub struct Executable {
     pub(crate) slot_lengths: Vec<usize>,
     pub(crate) inputs: Vec<PortLayout>,
     pub(crate) outputs: Vec<PortLayout>,
-    /// For each output, its dense values in a slot.
+    /// For each output, its dense values in a slot, and then the limbs of large integers.
     pub(crate) results: Vec<Place>,
 }
 
@@ -102,29 +102,31 @@ impl Executable {
 
     /// An output of the last run on `machine`, before it is rounded to its type.
     pub fn result<'m>(&self, machine: &'m Machine, output: usize) -> &'m [f32] {
-        dense(&self.results[output], &machine.slots)
+        &dense(&self.results[output], &machine.slots)
+            [..self.outputs[output].rows * self.outputs[output].width]
     }
 
     /// Writes an output of the last run on `machine`, with its rows `row_bytes` apart.
-    pub fn store(
-        &self,
-        machine: &mut Machine,
-        output: usize,
-        row_bytes: usize,
-        buffer: &mut [u8],
-    ) -> Result<()> {
+    pub fn store(&self, machine: &mut Machine, output: usize, row_bytes: usize, buffer: &mut [u8]) {
         const TASK_ELEMENTS: usize = 1 << 15;
         let layout = PortLayout { row_bytes, ..self.outputs[output] };
         let (values, rows) =
             (dense(&self.results[output], &machine.slots), TASK_ELEMENTS.div_ceil(layout.width));
-        check_integers(layout.dtype, values)?;
+        let (count, size) = (layout.rows * layout.width, layout.element_bytes());
+        if values.len() > count {
+            for at in 0..count {
+                let value = plan::joined(layout.dtype, values[count..].chunks(count), at);
+                buffer[layout.span(at / layout.width, at % layout.width, 1)]
+                    .copy_from_slice(&value.to_le_bytes()[..size]);
+            }
+            return;
+        }
         let tasks = values.chunks(rows * layout.width).zip(buffer.chunks_mut(rows * row_bytes));
         machine.pool.each(tasks, |_, (values, bytes)| {
             for (row, values) in values.chunks_exact(layout.width).enumerate() {
                 layout.encode(values, &mut bytes[layout.span(row, 0, layout.width)]);
             }
         });
-        Ok(())
     }
 }
 

@@ -18,14 +18,10 @@ pub struct Quirks {
     pub slice_overflows: bool,
     /// So does a product with int8 weights.
     pub int8_product_overflows: bool,
-    /// `softplus` gives 0 from 11 up.
-    pub softplus_cliff: bool,
-    /// `round` adds one to magnitudes from 1024 up.
-    pub round_overshoots: bool,
     /// Multiplying the result of `floor`, `ceil` or `round` by a scalar does nothing.
     pub rounding_drops_scale: bool,
-    /// `reduce_sum` rounds ties away from zero.
-    pub sum_ties_away: bool,
+    /// `reduce_sum` rounds ties to even.
+    pub sum_ties_to_even: bool,
     /// `scaled_dot_product_attention` ignores its mask.
     pub ignores_attention_mask: bool,
 }
@@ -37,11 +33,9 @@ impl Mode {
         Self::Chip(Quirks {
             slice_overflows: Rule::SLICE_WIDTH_OVERFLOW.applies_to(chip),
             int8_product_overflows: Rule::INT8_ACTIVATION_RANGE.applies_to(chip),
-            softplus_cliff: Rule::SOFTPLUS_RANGE.applies_to(chip),
-            round_overshoots: Rule::ROUND_RANGE.applies_to(chip),
             rounding_drops_scale: Rule::ROUND_SCALE_DROPPED.applies_to(chip),
             ignores_attention_mask: Rule::SDPA_MASK.applies_to(chip),
-            sum_ties_away: chip.generation() >= 2,
+            sum_ties_to_even: chip.generation() == 1,
         })
     }
 

@@ -8,6 +8,7 @@ mod compose;
 mod constant;
 mod gradient;
 mod graph;
+pub mod integers;
 mod names;
 pub mod ops;
 mod rewrite;

@@ -3,6 +3,7 @@
 use anekit_base::{Result, limits};
 
 use crate::call::mistake;
+use crate::integers::Integers;
 use crate::{Array, Builder, Call, DType, Parts, Shape, Tensor, Type, Value};
 
 /// What an operand may be. All but the first two must be constants, and are held as attributes.
@@ -132,6 +133,10 @@ impl Call<'_> {
         if let Semantics::Compressed { expand, .. } = self.op.schema().semantics {
             return expand(self);
         }
+        if self.is_on_integers(&types[0]) {
+            let results = self.on_integers(&inputs.iter().map(Integers::of).collect::<Vec<_>>())?;
+            return Ok(results.iter().zip(types).map(|(result, ty)| result.to_tensor(ty.dtype)).collect());
+        }
         let arrays = self.reference(&inputs.iter().map(Array::from).collect::<Vec<_>>())?;
         Ok(arrays.iter().zip(types).map(|(array, ty)| array.to_tensor(ty.dtype)).collect())
     }
@@ -150,6 +155,13 @@ impl Call<'_> {
 
     /// The op's definition in f64, slow and plain. `inputs` follow [`crate::Node::inputs`].
     pub fn reference(self, inputs: &[Array]) -> Result<Vec<Array>> {
+        let rounded = |(result, ty): (Array, Type)| {
+            if ty.dtype.is_float() { result } else { result.map(|value| ty.dtype.round(value)) }
+        };
+        Ok(self.unrounded_reference(inputs)?.into_iter().zip(self.infer()?).map(rounded).collect())
+    }
+
+    pub(crate) fn unrounded_reference(self, inputs: &[Array]) -> Result<Vec<Array>> {
         let ty = self.infer()?.swap_remove(0);
         let pairwise = |function: &dyn Fn(f64, f64) -> f64| {
             Array::from_fn(&ty.shape, |index| function(inputs[0].at(index), inputs[1].at(index)))
@@ -173,8 +185,7 @@ impl Call<'_> {
                 return Ok(expand(self)?.iter().map(Array::from).collect());
             }
         };
-        let result = Array { shape: ty.shape, data };
-        Ok(vec![if ty.dtype.is_float() { result } else { result.map(|value| ty.dtype.round(value)) }])
+        Ok(vec![Array { shape: ty.shape, data }])
     }
 }
 

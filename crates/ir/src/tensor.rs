@@ -33,11 +33,20 @@ impl Tensor {
 
     /// Rounds each value to `ty`. Panics unless there is one for each element.
     pub fn from_values(ty: Type, values: impl IntoIterator<Item = f64>) -> Self {
-        let (dtype, bits) = (ty.dtype, ty.dtype.bits());
-        let mut bytes = vec![0; ty.byte_len()];
-        let mut count = 0;
-        for value in values {
-            let (code, start) = (encode(dtype, dtype.round(value)), count * bits);
+        let dtype = ty.dtype;
+        Self::from_codes(ty, values.into_iter().map(|value| encode(dtype, dtype.round(value))))
+    }
+
+    /// The same for a type that is not a float. Values that do not fit it wrap around.
+    pub fn from_integers(ty: Type, values: impl IntoIterator<Item = i128>) -> Self {
+        let dtype = ty.dtype;
+        Self::from_codes(ty, values.into_iter().map(|value| dtype.wrap(value) as u64))
+    }
+
+    fn from_codes(ty: Type, codes: impl Iterator<Item = u64>) -> Self {
+        let (bits, mut bytes, mut count) = (ty.dtype.bits(), vec![0; ty.byte_len()], 0);
+        for code in codes {
+            let start = count * bits;
             if bits >= 8 {
                 bytes[start / 8..][..bits / 8].copy_from_slice(&code.to_le_bytes()[..bits / 8]);
             } else {
@@ -100,6 +109,14 @@ impl Tensor {
         (0..self.ty.count()).map(|index| self.get(index))
     }
 
+    /// The elements of a type that is not a float, with all their digits.
+    pub fn integers(&self) -> impl ExactSizeIterator<Item = i128> + '_ {
+        (0..self.ty.count()).map(|index| match self.dtype() {
+            dtype @ (DType::Int64 | DType::Uint64) => dtype.read_integer(&self.bytes[8 * index..][..8]),
+            _ => self.get(index) as i128,
+        })
+    }
+
     /// Fills `out` from the element at `start` on; fast for the types that weights have.
     pub fn read_f32(&self, start: usize, out: &mut [f32]) {
         let stored = |size: usize| &self.bytes[start * size..(start + out.len()) * size];
@@ -144,6 +161,9 @@ impl Tensor {
         if dtype == self.dtype() {
             return self.clone();
         }
+        if !dtype.is_float() && !self.dtype().is_float() {
+            return Self::from_integers(self.ty.with_dtype(dtype), self.integers());
+        }
         Self::from_values(self.ty.with_dtype(dtype), self.values())
     }
 
@@ -180,6 +200,13 @@ impl DType {
         let mut word = [0; 8];
         word[..bytes.len()].copy_from_slice(bytes);
         decode(self, u64::from_le_bytes(word))
+    }
+
+    /// The same for a type that is not a float, with all its digits.
+    pub fn read_integer(self, bytes: &[u8]) -> i128 {
+        let mut word = [0; 8];
+        word[..bytes.len()].copy_from_slice(bytes);
+        self.wrap(u64::from_le_bytes(word).into())
     }
 
     /// Rounds `value` into one element's bytes.

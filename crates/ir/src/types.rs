@@ -75,7 +75,17 @@ impl DType {
         }
     }
 
-    /// What a cast to this type makes of `value`. Integers truncate and saturate.
+    /// What is left of an integer at this type's width.
+    pub fn wrap(self, value: i128) -> i128 {
+        let spare = 128 - self.bits();
+        match self {
+            Self::Bool => (value != 0).into(),
+            _ if self.is_signed_integer() => value << spare >> spare,
+            _ => ((value as u128) << spare >> spare) as i128,
+        }
+    }
+
+    /// What a cast to this type makes of a float. Integers truncate and saturate.
     pub fn round(self, value: f64) -> f64 {
         match self {
             Self::Bool => f64::from(value != 0.0),

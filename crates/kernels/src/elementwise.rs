@@ -6,9 +6,10 @@ use rten_vecmath::{ApproxGelu, Erf, Exp, Sigmoid, Silu, Tanh};
 
 use crate::gelu::gelu;
 use crate::memory::Shared;
-use crate::simd::{Lanes, MOST_LANES, Run, Vector, with_lanes};
+use crate::simd::{Lanes, MOST_LANES, Run, Simd, Vector, with_lanes};
+use crate::tables::{Curve, vectors};
 use crate::walk::Walk;
-use crate::{Arithmetic, Format, Layout, Pool, View};
+use crate::{Arithmetic, Format, Layout, Pool, Table, View};
 
 #[derive(Clone, Copy)]
 pub enum Unary<'a> {
@@ -23,6 +24,8 @@ pub enum Unary<'a> {
     Sigmoid,
     Silu,
     Tanh,
+    /// A function as the chip has it. Only for [`Arithmetic::Chip`].
+    Table(Table),
     /// Any other function, one element at a time.
     Scalar(&'a (dyn Fn(f32) -> f32 + Sync)),
 }
@@ -146,8 +149,9 @@ fn share_out<const N: usize>(
 
 /// Compiles each arm as its own loop for each instruction set.
 macro_rules! map_each {
-    ($simd:expr, $share:expr, match $op:ident { $($variant:pat => |$operands:pat_param| $result:expr,)* @ $scalar:pat => $function:expr, }) => {
+    ($simd:expr, $share:expr, match $op:ident { $($variant:pat => |$operands:pat_param| $result:expr,)* @ $scalar:pat => $function:expr, $(@ $other:pat => $arm:expr,)? }) => {
         match $op {
+            $($other => $arm,)?
             $($variant => with_lanes!($simd, |l| $share.map(l, #[inline(always)] |$operands| $result)),)*
             $scalar => with_lanes!($simd, |l| $share.map_scalar(l, $function)),
         }
@@ -160,7 +164,7 @@ pub fn unary(pool: &mut Pool, arithmetic: Arithmetic, op: Unary<'_>, x: View<'_>
         map_each!(simd, share, match op {
             Unary::Identity => |[x]| x,
             Unary::Abs => |[x]| x.abs(),
-            Unary::Erf => |[x]| x.apply(&Erf {}),
+            Unary::Erf => |[x]| erf(x),
             Unary::Exp => |[x]| x.apply(&Exp {}),
             Unary::Gelu => |[x]| gelu(x),
             Unary::GeluTanh => |[x]| x.apply(&ApproxGelu {}),
@@ -169,8 +173,38 @@ pub fn unary(pool: &mut Pool, arithmetic: Arithmetic, op: Unary<'_>, x: View<'_>
             Unary::Silu => |[x]| x.apply(&Silu {}),
             Unary::Tanh => |[x]| x.apply(&Tanh {}),
             @ Unary::Scalar(function) => |[x]| function(x),
+            @ Unary::Table(table) => look_up(simd, table, &share),
         })
     });
+}
+
+/// The library's is off by 4e-7 at any size, so small numbers take the series.
+#[inline(always)]
+fn erf<L: Lanes>(x: Vector<L>) -> Vector<L> {
+    let (square, mut series) = (x * x, x.all(-1.0 / 1320.0));
+    for term in [1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0] {
+        series = x.all(term).add_product(square, series);
+    }
+    x.all(0.25)
+        .at_least(square)
+        .select(x * series * x.all(std::f32::consts::FRAC_2_SQRT_PI), x.apply(&Erf {}))
+}
+
+fn look_up(simd: Simd, table: Table, share: &Share<'_, 1>) {
+    let curve = Curve::of(table);
+    map_each!(simd, share, match table {
+        Table::Sigmoid | Table::Gelu | Table::Silu => |[x]| vectors::curve(curve, x),
+        Table::Erf => |[x]| vectors::erf(x),
+        Table::Exp => |[x]| vectors::exp(x),
+        Table::Exp2 => |[x]| vectors::exp2(x),
+        Table::Inverse => |[x]| vectors::inverse(x),
+        Table::Log => |[x]| vectors::log(x),
+        Table::Rsqrt => |[x]| vectors::rsqrt(x),
+        Table::Sqrt => |[x]| vectors::sqrt(x),
+        Table::Tanh => |[x]| vectors::tanh(x),
+        // The compiler leaves these to the host, so only programs that run as they are have them.
+        @ Table::Sin | Table::Cos => |[x]| table.at(x),
+    })
 }
 
 /// `x` and `y` have one shape: broadcasting is in their strides.
@@ -269,6 +303,22 @@ mod tests {
     }
 
     #[test]
+    fn erf_keeps_the_digits_of_small_numbers() {
+        let xs: Vec<f32> = (-400..20).map(|step| -(1.1f32.powi(step))).collect();
+        for pool in &mut pools() {
+            let mut out = vec![0.0; xs.len()];
+            unary(
+                pool,
+                Arithmetic::Float,
+                Unary::Erf,
+                View::new(&xs[..], &Layout::dense(&[xs.len()])),
+                &mut out,
+            );
+            assert!(xs.iter().zip(out).all(|(&x, found)| (found / libm::erff(x) - 1.0).abs() < 2e-6));
+        }
+    }
+
+    #[test]
     fn the_chip_rounds_broadcast_and_strided_operands_to_fp16() {
         let mut random = fastrand::Rng::with_seed(4);
         let (xs, ys) = (halves(&mut random, 5 * 70 * 61, 9, 20), halves(&mut random, 70 * 61, 9, 20));
@@ -278,7 +328,7 @@ mod tests {
         {
             let y_layout = y_layout.broadcast(&shape);
             let (x, y) = (View::new(&xs[..], &x_layout), View::new(&ys[..], &y_layout));
-            let quotient = |at| f16::from_f32(x.get(at) / y.get(at)).to_f32();
+            let quotient = |at| crate::mac::round_ties_away(f64::from(x.get(at)) / f64::from(y.get(at)));
             let expected: Vec<u32> = (0..xs.len())
                 .map(quotient)
                 .map(|q| if q.is_nan() || q == 0.0 { 0 } else { q.to_bits() })

@@ -12,6 +12,7 @@ use crate::simd::{Lanes, Simd, Vector, with_lanes};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Clamp([f32; 2]),
+    /// This and the following are for [`Arithmetic::Float`]: the chip has tables for them.
     Gelu,
     GeluTanh,
     Silu,
@@ -20,6 +21,8 @@ pub enum Activation {
 /// The steps, in their order. Each rounds as the op that it stands for would.
 #[derive(Clone, Copy, Default)]
 pub struct Epilogue<'a> {
+    /// For [`Arithmetic::Chip`]: each column's first value in the accumulator. The product itself adds it.
+    pub start: Option<&'a [f32]>,
     /// One for each column.
     pub bias: Option<&'a [f32]>,
     /// Laid out like the result, and added.
@@ -93,9 +96,9 @@ impl Epilogue<'_> {
         match self.activation {
             None => with!(|x| x),
             Some(Activation::Clamp([low, high])) => with!(|x| x.clamped(x.all(low), x.all(high))),
-            Some(Activation::Gelu) => with!(|x| gelu(x)),
-            Some(Activation::GeluTanh) => with!(|x| x.apply(&ApproxGelu {})),
-            Some(Activation::Silu) => with!(|x| x.apply(&Silu {})),
+            Some(Activation::Gelu) => with!(Float | x | gelu(x)),
+            Some(Activation::GeluTanh) => with!(Float | x | x.apply(&ApproxGelu {})),
+            Some(Activation::Silu) => with!(Float | x | x.apply(&Silu {})),
         }
     }
 

@@ -21,6 +21,7 @@ mod rotary;
 pub mod rounding;
 mod rows;
 mod simd;
+mod tables;
 mod tasks;
 #[cfg(test)]
 mod testing;
@@ -39,6 +40,7 @@ pub use pool::Pool;
 pub use rotary::rotate;
 pub use rows::{Norm, Reduction, norm, reduce, softmax};
 pub use simd::simd_name;
+pub use tables::Table;
 pub use winograd::Winograd;
 
 /// How a kernel computes.
@@ -47,6 +49,6 @@ pub enum Arithmetic {
     /// IEEE fp32.
     Float,
     /// Operands are fp16 values. Products add as in [`mac`]; other results are computed in fp32 and
-    /// rounded to fp16, with +0 in place of NaN and -0.
+    /// rounded to fp16, ties away from zero, with +0 in place of NaN and -0.
     Chip,
 }

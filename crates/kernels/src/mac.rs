@@ -48,7 +48,7 @@ pub fn dot(terms: impl IntoIterator<Item = (f32, f32)>) -> f32 {
 }
 
 /// Rounds to fp16, ties away from zero.
-pub(crate) fn round_ties_away(value: f64) -> f32 {
+pub fn round_ties_away(value: f64) -> f32 {
     let spacing = f64::from_bits(value.to_bits() & (0x7FF << 52)).max(2f64.powi(-14)) / 1024.0;
     match (value / spacing).round() * spacing {
         rounded if rounded.abs() <= 65504.0 => rounded as f32 + 0.0,

@@ -6,13 +6,13 @@ use rten_vecmath::Exp;
 use crate::memory::Shared;
 use crate::simd::{Lanes, MOST_LANES, Run, Vector, with_lanes};
 use crate::walk::Walk;
-use crate::{Arithmetic, Format, Pool, View, mac};
+use crate::{Arithmetic, Format, Pool, View};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reduction {
     Sum,
-    /// A sum that the chip rounds with ties away from zero.
-    SumTiesAway,
+    /// A sum that the chip rounds with ties to even.
+    SumTiesToEven,
     Mean,
     MeanMagnitude,
     Max,
@@ -101,7 +101,7 @@ fn sum_of_magnitudes<L: Lanes>(l: L, run: Run<'_>) -> f32 {
 #[inline(always)]
 fn reduce_run<L: Lanes>(l: L, reduction: Reduction, run: Run<'_>) -> f32 {
     match reduction {
-        Reduction::Sum | Reduction::SumTiesAway => sum(l, run),
+        Reduction::Sum | Reduction::SumTiesToEven => sum(l, run),
         Reduction::Mean => sum(l, run) / run.len as f32,
         Reduction::MeanMagnitude => sum_of_magnitudes(l, run) / run.len as f32,
         Reduction::Max => fold(
@@ -157,7 +157,9 @@ fn width(x: View<'_>) -> usize {
 
 pub fn reduce(pool: &mut Pool, arithmetic: Arithmetic, reduction: Reduction, x: View<'_>, out: &mut [f32]) {
     for_each_row!(pool, x, out, 1, |l, row, out| match reduce_run(l, reduction, row) {
-        total if reduction == Reduction::SumTiesAway => out[0] = mac::round_ties_away(total.into()),
+        total if reduction == Reduction::SumTiesToEven => {
+            Vector::splat(l, total).to_nearest_f16().finish(arithmetic).store(out)
+        }
         total => Vector::splat(l, total).finish(arithmetic).store(out),
     });
 }

@@ -1,8 +1,9 @@
 //! 3x3 convolution with a stride of 1 in fp32, by the minimal filtering algorithm F(2x2, 3x3) (Lavin and
 //! Gray, 2016): 16 multiplications for four results in place of 36. Its factors are only 1 and 1/2, so it
-//! is about as accurate as the plain sum, but an infinite pixel may give NaN.
+//! is about as accurate as the plain sum.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use crate::matmul::{Matrix, Product, piece};
 use crate::memory::{Block, Shared};
@@ -70,11 +71,27 @@ impl Winograd {
         }
     }
 
-    /// `filters` are from [`Winograd::transform_filters`], and the convolution [pays](Winograd::pays).
+    /// One result by its definition. Pixels are numbered through the whole batch.
+    fn plain_sum(self, image: &[f32], taps: View<'_>, pixel: usize, filter: usize) -> f32 {
+        let ([_, height, width, channels], [rows, columns, _]) = (self.image, self.output);
+        let of_tap = |tap: usize| {
+            let y = (pixel / columns % rows + tap / 3).checked_sub(self.pads[0]).filter(|&y| y < height)?;
+            let x = (pixel % columns + tap % 3).checked_sub(self.pads[1]).filter(|&x| x < width)?;
+            let values = &image[((pixel / columns / rows * height + y) * width + x) * channels..][..channels];
+            let products =
+                values.iter().zip(filter * channels..).map(|(value, at)| value * taps.get(9 * at + tap));
+            Some(products.sum::<f32>())
+        };
+        (0..9).filter_map(of_tap).sum()
+    }
+
+    /// `filters` are what [`Winograd::transform_filters`] made of `taps`, which are finite. The convolution
+    /// [pays](Winograd::pays).
     pub fn convolve(
         self,
         pool: &mut Pool,
         [image, filters]: [&[f32]; 2],
+        taps: View<'_>,
         epilogue: Epilogue<'_>,
         out: &mut [f32],
     ) {
@@ -86,6 +103,7 @@ impl Winograd {
         let (band, span) = (down.div_ceil(bands), (depth / GROUP).div_ceil(threads / bands) * GROUP);
         let (bands, spans, simd, out) =
             (down.div_ceil(band), depth.div_ceil(span), pool.simd, Shared::new(out));
+        let has_huge_pixels = LazyLock::new(|| image.iter().any(|pixel| pixel.abs() > f32::MAX / 4.0));
         pool.run(batch * bands * spans, &|task, scratch| {
             let (index, rows, columns) = (
                 task / spans / bands,
@@ -96,7 +114,7 @@ impl Winograd {
                 ..(index * height + height.min(2 * rows.end)) * width;
             // SAFETY: each task has its own rectangle of pixels and filters.
             let mut out = unsafe { out.block(depth, pixels.clone(), columns.clone()) };
-            let image = &image[index * self.image[1..].iter().product::<usize>()..];
+            let (whole, image) = (image, &image[index * self.image[1..].iter().product::<usize>()..]);
             let (count, filters) = (
                 rows.len() * across,
                 &filters[16 * self.image[3] * columns.start..16 * self.image[3] * columns.end],
@@ -109,6 +127,14 @@ impl Winograd {
                     [image, filters],
                     &mut out,
                 );
+            }
+            for (row, pixel) in pixels.clone().enumerate() {
+                // The transforms subtract pixels from each other, so an infinite one gives NaN.
+                if out.row(row).iter().fold(false, |any, sum| any | sum.is_nan()) && *has_huge_pixels {
+                    for (sum, filter) in out.row(row).iter_mut().zip(columns.clone()) {
+                        *sum = self.plain_sum(whole, taps, pixel, filter);
+                    }
+                }
             }
             epilogue.apply(simd, Arithmetic::Float, &mut out, [0..pixels.len(), 0..columns.len()]);
         });
@@ -269,12 +295,9 @@ mod tests {
             };
             for pool in &mut pools() {
                 let (mut filters, mut out) = (vec![0.0; conv.filters_len()], vec![f32::NAN; expected.len()]);
-                conv.transform_filters(
-                    pool,
-                    View::new(&taps[..], &Layout::dense(&[output[2], channels, 3, 3])),
-                    &mut filters,
-                );
-                conv.convolve(pool, [&pixels, &filters], epilogue, &mut out);
+                let layout = Layout::dense(&[output[2], channels, 3, 3]);
+                conv.transform_filters(pool, View::new(&taps[..], &layout), &mut filters);
+                conv.convolve(pool, [&pixels, &filters], View::new(&taps[..], &layout), epilogue, &mut out);
                 assert_close(&out, expected.iter().copied(), 3e-6);
             }
         }

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anekit_base::{Error, ErrorKind, Event, Result};
-use anekit_compiler::{Chip, Function, Module, canonicalize, lower_for_each};
+use anekit_compiler::{Chip, Choices, Function, Module, WeightStatistics, canonicalize, lower_with};
 use anekit_ir::Graph;
-use anekit_runtime::check::{Bucket, Report, Request, check_decoder, unknown};
+use anekit_runtime::check::{Bucket, Report, Request, as_compiled, check_decoder, unknown};
 use anekit_runtime::folder::CompiledFolder;
 
 use crate::ModelKind;
@@ -22,6 +22,15 @@ pub fn check_language_model(model: &Path, request: &Request<'_>) -> Result<Vec<R
         return Err(Error::invalid(
             format!("{} is no model file, and a language model is checked whole", model.display()),
             "check the path, or leave out --input, --shape, --function and --as-is; `anekit score` shows what fp16 does",
+        ));
+    }
+    if request.settings.quantization.is_some() {
+        return Err(Error::invalid(
+            format!(
+                "{} is no model file, and a language model is quantized as it is compiled",
+                model.display()
+            ),
+            "run `anekit compile MODEL --quantize FORM -o OUT`, then `anekit check OUT`",
         ));
     }
     let check = if CompiledFolder::exists_at(model) { check_compiled } else { check_source };
@@ -52,8 +61,12 @@ fn check_source(model: &Path, &Request { chips, settings, .. }: &Request<'_>) ->
     model.embedding()?;
     let canonical = |(name, graph)| Ok((name, canonicalize(&graph)?));
     let functions = decoder::functions(&model, &spec)?.into_iter().map(canonical).collect::<Result<_>>()?;
-    let lowered = lower_for_each(&Module { functions, links: decoder::links() }, chips, None)?;
-    chips.iter().zip(&lowered).map(|(&chip, functions)| report(chip, &spec, functions)).collect()
+    let (module, mut weights) = (Module { functions, links: decoder::links() }, WeightStatistics::default());
+    let report_on = |&chip: &Chip| {
+        let lowered = lower_with(&module, chip, None, &Choices::default(), &mut weights)?;
+        report(chip, &spec, &lowered.into_iter().map(|lowered| lowered.function).collect::<Vec<_>>())
+    };
+    chips.iter().map(report_on).collect()
 }
 
 fn check_compiled(model: &Path, request: &Request<'_>) -> Result<Vec<Report>> {
@@ -64,7 +77,11 @@ fn check_compiled(model: &Path, request: &Request<'_>) -> Result<Vec<Report>> {
         .iter()
         .map(|it| it.try_map(|_, step| host.graph(&step.program).map(|graph| (*graph).clone())));
     let functions: Vec<_> = read.collect::<Result<_>>()?;
-    request.chips.iter().map(|&chip| report(chip, &spec, &functions)).collect()
+    request
+        .chips
+        .iter()
+        .map(|&chip| Ok(as_compiled(report(chip, &spec, &functions)?, &compiled, request.settings)))
+        .collect()
 }
 
 fn report(chip: Chip, spec: &Spec, functions: &[Function<Graph>]) -> Result<Report> {

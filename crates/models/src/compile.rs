@@ -3,11 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use anekit_base::{Error, Event, Result};
-use anekit_compiler::{Chip, Module, Ranges, canonicalize, lower};
+use anekit_base::{Error, Result};
+use anekit_compiler::{Chip, Choices, Module, canonicalize};
+use anekit_ir::Tensor;
 use anekit_runtime::cache::Key;
-use anekit_runtime::folder::{Artifacts, CompiledFolder, publish};
-use anekit_runtime::{Calibration, Settings};
+use anekit_runtime::folder::{CompiledFolder, publish};
+use anekit_runtime::{Session, Settings};
 use anekit_text::Tokenizer;
 
 use crate::adapter::Adapter;
@@ -15,6 +16,7 @@ use crate::checkpoint::Checkpoint;
 use crate::decoder::{self, Decoder, Spec};
 use crate::generate::Prompt;
 use crate::pretrained::Pretrained;
+use crate::verified::Verification;
 use crate::{quantize, source};
 
 /// Prose, code, other scripts, a table and arithmetic, in about one chunk of tokens.
@@ -72,19 +74,22 @@ fn key_of(folder: &Path, adapter: Option<&Adapter>, settings: &Settings) -> Resu
     Ok(key)
 }
 
-/// The decoder's functions in the compiler's form, quantized if the settings say so.
+/// The decoder's functions in the compiler's form. If the settings quantize them, also those that they were made from.
 pub fn module(
     (name, folder, adapter): (&Path, &Path, Option<&Adapter>),
     (model, tokenizer): (&Pretrained, &Tokenizer),
     spec: &Spec,
     settings: &Settings,
-) -> Result<Module> {
+) -> Result<(Module, Option<Module>)> {
     let canonical = |(name, graph)| Ok((name, canonicalize(&graph)?));
     let functions = decoder::functions(model, spec)?.into_iter().map(canonical).collect::<Result<_>>()?;
     let module = Module { functions, links: decoder::links() };
-    let Some(form) = settings.quantization else { return Ok(module) };
+    let Some(form) = settings.quantization else { return Ok((module, None)) };
     let (key, name) = (key_of(folder, adapter, settings)?, name_of(name, adapter));
-    quantize::Weights { model, tokenizer, key, name }.quantized(&module, spec, form, settings)
+    Ok((
+        quantize::Weights { model, tokenizer, key, name }.quantized(&module, spec, form, settings)?,
+        Some(module),
+    ))
 }
 
 fn write(
@@ -98,12 +103,22 @@ fn write(
 ) -> Result<()> {
     let (model, tokenizer) = (Pretrained::adapted(folder, adapter)?, Tokenizer::open(folder)?);
     let spec = Spec::for_fp16(&model.config);
-    let module = module((name, folder, adapter), (&model, &tokenizer), &spec, settings)?;
+    let (module, original) = module((name, folder, adapter), (&model, &tokenizer), &spec, settings)?;
 
-    settings.reporter.send(Event::Working(&format!("compiling for {chip}")));
-    let ranges = calibrate(&model, &module, &spec, &samples(&tokenizer, &spec, texts)?, settings)?;
+    let samples = samples(&tokenizer, &spec, texts)?;
+    let run_samples = &|session: &Session| {
+        logits(Decoder::new(session.clone(), spec.clone(), model.embedding()?)?, &samples)
+    };
     let section = serde_json::to_value(&spec).map_err(|error| Error::internal(error.to_string()))?;
-    Artifacts::new(chip, &lower(&module, chip, Some(&ranges))?, Some(section))?.write(root)?;
+    Verification {
+        module: &module,
+        original: original.as_ref(),
+        run_samples,
+        chip,
+        choices: Choices::default(),
+        settings,
+    }
+    .write(root, |artifacts| artifacts.of_decoder(section))?;
 
     model.embedding()?.write(root)?;
     for name in Tokenizer::FILES.iter().filter(|name| folder.join(name).exists()) {
@@ -132,18 +147,15 @@ fn samples(tokenizer: &Tokenizer, spec: &Spec, texts: &[String]) -> Result<Vec<V
     Ok(samples)
 }
 
-fn calibrate(
-    model: &Pretrained,
-    module: &Module,
-    spec: &Spec,
-    samples: &[Vec<u32>],
-    settings: &Settings,
-) -> Result<Ranges> {
-    let calibration = Calibration::new(settings)?;
-    let mut decoder = Decoder::new(calibration.session(module), spec.clone(), model.embedding()?)?;
-    for tokens in samples {
+/// For each sample, a row for each token with logits from all over the vocabulary.
+fn logits(mut decoder: Decoder, samples: &[Vec<u32>]) -> Result<Vec<Tensor>> {
+    const MOST_COLUMNS: usize = 1024;
+    let step = decoder.spec().vocabulary.div_ceil(MOST_COLUMNS);
+    let of_sample = |tokens: &Vec<u32>| {
+        let mut rows = Vec::new();
         decoder.reset()?;
-        decoder.feed_scoring(tokens, &mut |_| ())?;
-    }
-    Ok(calibration.ranges())
+        decoder.feed_scoring(tokens, &mut |logits| rows.extend(logits.iter().step_by(step)))?;
+        Ok(Tensor::from_f32(&[tokens.len(), rows.len() / tokens.len()], &rows))
+    };
+    samples.iter().filter(|tokens| !tokens.is_empty()).map(of_sample).collect()
 }

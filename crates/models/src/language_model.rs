@@ -77,7 +77,7 @@ impl LanguageModel {
                 let spec = Spec::for_fp16(&pretrained.config).for_processor();
                 let origin = (model, &*folder, adapter.as_ref());
                 let functions =
-                    compile::module(origin, (&pretrained, &tokenizer), &spec, settings)?.functions;
+                    compile::module(origin, (&pretrained, &tokenizer), &spec, settings)?.0.functions;
                 let graphs = functions.into_iter().map(|(name, function)| (name, function.graph().clone()));
                 Decoder::new(Session::of_graphs(devices, graphs), spec, pretrained.embedding()?)?
             }

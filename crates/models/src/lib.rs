@@ -16,6 +16,7 @@ mod pretrained;
 mod quantize;
 pub mod rotary;
 mod source;
+mod verified;
 
 pub use check::check_language_model;
 pub use checkpoint::{Checkpoint, safetensors_header};

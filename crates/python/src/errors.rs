@@ -14,6 +14,7 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         ErrorKind::Unsupported => "UnsupportedError",
         ErrorKind::Refused => "RefusedError",
         ErrorKind::Overflow => "RangeError",
+        ErrorKind::Inexact => "InexactError",
         ErrorKind::Device => "DeviceError",
         ErrorKind::Timeout => "DeviceTimeoutError",
         ErrorKind::Network => "NetworkError",

@@ -65,6 +65,7 @@ pub fn options(settings: &Bound<'_, PyDict>) -> PyResult<Options> {
         .parse("device", Options::device)?
         .parse("quantize", Options::quantize)?
         .set("threads", Options::threads)?
+        .set("tolerance", Options::tolerance)?
         .set("as_is", Options::as_is)?
         .set("context", Options::context)?
         .set::<PathBuf>("adapter", Options::adapter)?

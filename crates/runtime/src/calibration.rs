@@ -2,37 +2,28 @@
 
 use std::sync::{Arc, Mutex};
 
-use anekit_base::Result;
 use anekit_compiler::{Module, RangeKey, Ranges};
 use anekit_ir::{Graph, Value};
 
+use crate::Session;
 use crate::device::{Devices, Processor, lock};
-use crate::{Session, Settings};
 
-/// Sees each value with its name and the length of its rows.
+/// Sees each value of one program as it is made.
+pub(crate) type Tap = Box<dyn Fn(Value, &[f32]) + Send + Sync>;
+
+/// Gives each program that is loaded its [`Tap`].
 #[derive(Clone)]
-pub(crate) struct Recorder(Arc<Tap>);
+pub(crate) struct Recorder(Arc<MakeTap>);
 
-type Tap = dyn Fn(&RangeKey, &[f32], usize) + Send + Sync;
-
-/// A [`Recorder`] that knows one graph's values.
-pub(crate) struct GraphRecorder {
-    recorder: Recorder,
-    graph: Arc<Graph>,
-    keys: Vec<Option<RangeKey>>,
-}
+type MakeTap = dyn Fn(&Arc<Graph>) -> Tap + Send + Sync;
 
 impl Recorder {
-    pub fn for_graph(&self, graph: &Arc<Graph>) -> GraphRecorder {
-        GraphRecorder { recorder: self.clone(), graph: graph.clone(), keys: Ranges::keys(graph) }
+    pub fn new(make_tap: impl Fn(&Arc<Graph>) -> Tap + Send + Sync + 'static) -> Self {
+        Self(Arc::new(make_tap))
     }
-}
 
-impl GraphRecorder {
-    pub fn record(&self, value: Value, values: &[f32]) {
-        if let Some(key) = &self.keys[value.index()] {
-            (self.recorder.0)(key, values, self.graph.ty(value).width());
-        }
+    pub fn for_graph(&self, graph: &Arc<Graph>) -> Tap {
+        (self.0)(graph)
     }
 }
 
@@ -43,10 +34,6 @@ pub struct Calibration {
 }
 
 impl Calibration {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        Ok(Self::on(&settings.processor()?))
-    }
-
     pub fn on(host: &Processor) -> Self {
         let ranges = Arc::<Mutex<Ranges>>::default();
         let widened = ranges.clone();
@@ -56,12 +43,19 @@ impl Calibration {
         }
     }
 
-    /// One that shows the values to `tap`, and keeps no ranges.
+    /// One that shows `tap` each value with its name and the length of its rows, and keeps no ranges.
     pub(crate) fn tapped(
         host: &Processor,
         tap: impl Fn(&RangeKey, &[f32], usize) + Send + Sync + 'static,
     ) -> Self {
-        Self { device: host.recording(Recorder(Arc::new(tap))), ranges: Arc::default() }
+        let tap = Arc::new(tap);
+        let recorder = Recorder::new(move |graph| {
+            let (tap, keys, graph) = (tap.clone(), Ranges::keys(graph), graph.clone());
+            Box::new(move |value, values| {
+                keys[value.index()].iter().for_each(|key| tap(key, values, graph.ty(value).width()))
+            })
+        });
+        Self { device: host.recording(recorder), ranges: Arc::default() }
     }
 
     pub fn session(&self, module: &Module) -> Session {

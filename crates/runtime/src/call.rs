@@ -41,6 +41,10 @@ pub struct Pending {
 }
 
 impl Pending {
+    pub(crate) fn done(call: Arc<Call>, outcome: Result<()>) -> Self {
+        Self { call, progress: Arc::new(Mutex::new(Progress::Done(outcome))) }
+    }
+
     pub fn wait(self) -> Result<()> {
         self.call.settle(&self.progress)
     }
@@ -121,6 +125,9 @@ impl Call {
         let (Some(peak), Some(chip)) = (peak, self.session.device().chip()) else { return Ok(()) };
         if !overflow::is_alarming(peak.read(0, 0, 1, |bytes| peak.layout().dtype.read(bytes) as f32)) {
             return Ok(());
+        }
+        if self.session.is_guarded {
+            return Err(overflow::outside_range());
         }
         let host = &self.session.devices.host;
         let graph = host.graph(&step.program)?;

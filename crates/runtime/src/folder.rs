@@ -12,7 +12,10 @@ use anekit_formats::mil;
 use anekit_ir::{Constant, DType, Graph};
 use serde::{Deserialize, Serialize};
 
+use crate::Settings;
+use crate::cache::Key;
 use crate::device::Source;
+use crate::guard::Assurance;
 
 const PLAN_FILE: &str = "plan.json";
 const FORMAT: &str = "anekit-plan";
@@ -33,6 +36,11 @@ pub struct Plan {
     /// The same for an embedding model or a reranker.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encoder: Option<serde_json::Value>,
+    /// `main` as one host step, for calls that the engine gets wrong.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reference: Option<Function<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub accuracy: Option<Assurance>,
 }
 
 pub struct CompiledFolder {
@@ -64,7 +72,11 @@ impl CompiledFolder {
             None => return Err(damaged(&"it was not written by `anekit compile`")),
         }
         let plan: Plan = serde_json::from_value(json).map_err(|error| damaged(&error))?;
-        for spec in plan.functions.iter().flat_map(|function| function.inputs.iter().chain(&function.outputs))
+        for spec in plan
+            .functions
+            .iter()
+            .chain(&plan.reference)
+            .flat_map(|function| function.inputs.iter().chain(&function.outputs))
         {
             let is_plain = |dtype: DType| dtype != DType::String && dtype.bits() >= 8;
             let are_floats = spec.dtype.is_float() && spec.stored.is_float();
@@ -77,13 +89,32 @@ impl CompiledFolder {
                 return Err(damaged(&format_args!("the port `{}` is malformed", spec.name)));
             }
         }
+        let ports = |function: &Function<String>| {
+            [&function.inputs, &function.outputs]
+                .map(|specs| specs.iter().map(|spec| (spec.dtype, spec.shape.clone())).collect::<Vec<_>>())
+        };
+        if plan
+            .reference
+            .as_ref()
+            .is_some_and(|reference| plan.functions.iter().any(|own| ports(own) != ports(reference)))
+        {
+            return Err(damaged(&"its reference has other ports than its function"));
+        }
         Ok(Self { path: path.to_owned(), plan })
     }
 
     pub fn functions(&self) -> Result<Vec<Function<Source>>> {
-        let source =
-            |folder: &str| Ok(Source::File(files::join_within(&self.path, folder)?.join("model.mil"), None));
-        self.plan.functions.iter().map(|function| function.try_map(|_, step| source(&step.program))).collect()
+        self.plan.functions.iter().map(|function| self.located(function)).collect()
+    }
+
+    pub fn reference(&self) -> Result<Option<Function<Source>>> {
+        self.plan.reference.as_ref().map(|function| self.located(function)).transpose()
+    }
+
+    fn located(&self, function: &Function<String>) -> Result<Function<Source>> {
+        function.try_map(|_, step| {
+            Ok(Source::File(files::join_within(&self.path, &step.program)?.join("model.mil"), None))
+        })
     }
 
     /// The folders of the programs that run on the engine.
@@ -105,11 +136,7 @@ pub struct Artifacts {
 }
 
 impl Artifacts {
-    pub fn new(
-        chip: Chip,
-        functions: &[Function<Graph>],
-        decoder: Option<serde_json::Value>,
-    ) -> Result<Self> {
+    pub fn new(chip: Chip, functions: &[Function<Graph>]) -> Result<Self> {
         let (mut programs, mut weights, mut homes) = (Vec::new(), vec![BlobWriter::new()], HashMap::new());
         let mut planned = Vec::new();
         for function in functions {
@@ -129,10 +156,17 @@ impl Artifacts {
             version: VERSION,
             chip,
             functions: planned,
-            decoder,
+            decoder: None,
             encoder: None,
+            reference: None,
+            accuracy: None,
         };
         Ok(Self { plan, programs, weights })
+    }
+
+    pub fn of_decoder(mut self, section: serde_json::Value) -> Self {
+        self.plan.decoder = Some(section);
+        self
     }
 
     pub fn of_encoder(mut self, section: serde_json::Value) -> Self {
@@ -140,8 +174,26 @@ impl Artifacts {
         self
     }
 
+    /// Makes its last function the reference.
+    pub(crate) fn with_reference(mut self) -> Self {
+        self.plan.reference = self.plan.functions.pop();
+        self
+    }
+
+    pub fn with_accuracy(mut self, accuracy: Assurance) -> Self {
+        self.plan.accuracy = Some(accuracy);
+        self
+    }
+
+    /// Its folder in the cache, where it is described by `name`.
+    pub(crate) fn cached(&self, name: &str, settings: &Settings) -> Result<CompiledFolder> {
+        let (mut key, description) = (Key::new("artifacts"), format!("{name} for {}", self.plan.chip));
+        self.digest(&mut key.0)?;
+        settings.cache.get_or_build(&key, &description, &settings.reporter, |root| self.write(root))
+    }
+
     /// Feeds all that [`Artifacts::write`] would write to a hasher.
-    pub fn digest(&self, hasher: &mut blake3::Hasher) -> Result<()> {
+    fn digest(&self, hasher: &mut blake3::Hasher) -> Result<()> {
         let mut feed = || {
             serde_json::to_writer(&mut *hasher, &self.plan)?;
             self.programs.iter().try_for_each(|(_, text, _)| hasher.write_all(text.as_bytes()))?;
@@ -162,7 +214,22 @@ impl Artifacts {
             files::write_atomically(&folder.join("model.mil"), |file| file.write_all(text.as_bytes()))?;
             link(root, &weight_file(*index), &folder.join(mil::WEIGHT_FILE))?;
         }
+        self.write_plan(root)
+    }
+
+    fn write_plan(&self, root: &Path) -> Result<()> {
         files::write_json(&root.join(PLAN_FILE), &self.plan)
+    }
+
+    /// Completes a folder that the driver has tried a plan in, which may have been this one.
+    pub fn write_over(&self, root: &Path, has_these_programs: bool) -> Result<()> {
+        if has_these_programs {
+            return self.write_plan(root);
+        }
+        ["programs", "host", "weights"]
+            .iter()
+            .try_for_each(|folder| crate::cache::remove(&root.join(folder)))?;
+        self.write(root)
     }
 }
 
@@ -216,7 +283,8 @@ fn files_of(plan: &serde_json::Value) -> HashSet<PathBuf> {
     fn items<'a>(parent: &'a serde_json::Value, key: &str) -> impl Iterator<Item = &'a serde_json::Value> {
         parent[key].as_array().into_iter().flatten()
     }
-    let steps = items(plan, "functions").flat_map(|function| items(function, "steps"));
+    let steps =
+        items(plan, "functions").chain([&plan["reference"]]).flat_map(|function| items(function, "steps"));
     let folders = steps.filter_map(|step| step["program"].as_str()).map(Path::new);
     // There is at most one weight file for each program.
     let own = |(index, folder): (usize, &Path)| {

@@ -52,6 +52,14 @@ pub fn conform(ports: &[PortSpec], given: &[(String, Tensor)], takes_nan: bool) 
         {
             return Err(fault(format!("holds {value}, which {} cannot", port.dtype)));
         }
+        // f64 cannot tell the largest integers apart.
+        if port.dtype.is_integer()
+            && tensor.dtype().is_integer()
+            && let Some((value, _)) =
+                tensor.integers().zip(converted.integers()).find(|(before, after)| before != after)
+        {
+            return Err(fault(format!("holds {value}, which {} cannot", port.dtype)));
+        }
         if !takes_nan && converted.to_f32().iter().any(|value| value.is_nan()) {
             return Err(fault("holds NaN, which the chip reads as infinity".into())
                 .with_remedy("remove the NaN, or use --device cpu"));
@@ -59,4 +67,18 @@ pub fn conform(ports: &[PortSpec], given: &[(String, Tensor)], takes_nan: bool) 
         Ok(converted)
     };
     ports.iter().map(conformed).collect()
+}
+
+/// Groups of tensors belong to one sample until a name comes again.
+pub fn samples_of<T>(groups: impl IntoIterator<Item = Vec<(String, T)>>) -> Vec<Vec<(String, T)>> {
+    let mut samples = Vec::<Vec<(String, T)>>::new();
+    for group in groups {
+        match samples.last_mut() {
+            Some(sample) if sample.iter().all(|(name, _)| group.iter().all(|(new, _)| new != name)) => {
+                sample.extend(group)
+            }
+            _ => samples.push(group),
+        }
+    }
+    samples
 }

@@ -12,6 +12,12 @@ pub fn is_alarming(peak: f32) -> bool {
     peak >= 65504.0 || peak.is_nan()
 }
 
+/// For a raised peak whose cause is not looked for.
+pub fn outside_range() -> Error {
+    let remedy = "wait for each run before its buffers are used again, so that it can be repeated in fp32";
+    Error::new(ErrorKind::Overflow, "a value left the range that the chip computes in", remedy)
+}
+
 pub fn in_output(name: &str, value: f32) -> Error {
     Error::new(
         ErrorKind::Overflow,

@@ -8,11 +8,11 @@ use anekit_compiler::{Function, PortSpec};
 use anekit_formats::{coreml, read_signature};
 use anekit_ir::{Builder, DType, Graph, Node, Op, Rewriter, Semantics, Type, Value, identifier};
 
-use crate::Compilation;
+use crate::{Compilation, Summary};
 
 impl Compilation<'_> {
     /// Core ML itself decides where each op of the package runs.
-    pub fn write_package(&self, out: &Path) -> Result<()> {
+    pub fn write_package(&self, out: &Path) -> Result<Summary> {
         let (signature, reporter) = (read_signature(self.path, self.options)?, &self.settings.reporter);
         if out.canonicalize().is_ok_and(|out| self.path.canonicalize().is_ok_and(|own| own.starts_with(out)))
         {
@@ -24,7 +24,8 @@ impl Compilation<'_> {
                 "convert the model without a ClassifierConfig, or compile it to a folder",
             ));
         }
-        let function = &self.lower(&signature)?[0];
+        let (_, plan) = self.plan(&signature, false)?;
+        let function = &plan.lowered.function;
         coreml::write_package(&joined(function)?, &signature.images, out)?;
 
         for spec in function.inputs.iter().chain(&function.outputs) {
@@ -40,7 +41,7 @@ impl Compilation<'_> {
             reporter
                 .notice(&format!("the package has only the function `{}`, as `main`", signature.function));
         }
-        Ok(())
+        Ok(Summary::new(std::iter::empty(), Some(&plan.assurance)))
     }
 }
 

@@ -35,7 +35,7 @@ impl Port {
                 return Err(Error::new(
                     ErrorKind::Overflow,
                     format!("the input `{name}` holds {value}, and its fp16 buffer ends at {limit}"),
-                    "scale the input down, or compile with --input samples as large as this one",
+                    "compile the model again with --input samples as large as this one",
                 ));
             }
             self.buffer.write(row, column + index * RUN, values.len(), |bytes| layout.encode(scaled, bytes));
@@ -54,7 +54,15 @@ impl Port {
 
     /// `tensor` has the port's shape and type.
     pub fn write(&self, tensor: &Tensor) -> Result<()> {
-        let mut values = vec![0.0; self.buffer.layout().width];
+        let layout = self.buffer.layout();
+        if !layout.dtype.is_float() {
+            let rows = tensor.bytes().chunks(layout.width * layout.element_bytes()).enumerate();
+            rows.for_each(|(row, bytes)| {
+                self.buffer.write(row, 0, layout.width, |out| out.copy_from_slice(bytes))
+            });
+            return Ok(());
+        }
+        let mut values = vec![0.0; layout.width];
         for row in 0..self.buffer.layout().rows {
             tensor.read_f32(row * values.len(), &mut values);
             self.write_row(row, 0, &values)?;
@@ -62,11 +70,33 @@ impl Port {
         Ok(())
     }
 
+    /// As [`Port::write`], but a value that the buffer cannot hold becomes infinite there, which raises a program's
+    /// peak. [`Port::read_exact`] still gives all of `tensor`.
+    pub fn write_exact(&self, tensor: &Tensor) -> Result<()> {
+        if self.write(tensor).is_err() {
+            let limit = 65504.0 * 2f64.powi(-self.spec.exponent);
+            let held =
+                tensor.values().map(|value| if value.abs() > limit { value * f64::INFINITY } else { value });
+            self.write(&Tensor::from_values(tensor.ty().clone(), held))?;
+        }
+        self.buffer.set_exact((self.spec.stored == DType::Fp16).then_some(tensor));
+        Ok(())
+    }
+
+    pub fn read_exact(&self) -> Result<Tensor> {
+        self.buffer.exact().map_or_else(|| self.read(), |tensor| Ok(tensor.cast(self.spec.dtype)))
+    }
+
     pub fn read(&self) -> Result<Tensor> {
-        let layout = self.buffer.layout();
+        let (layout, ty) = (self.buffer.layout(), Type::new(self.spec.dtype, &self.spec.shape));
+        if !layout.dtype.is_float() {
+            let mut bytes = Vec::with_capacity(ty.byte_len());
+            (0..layout.rows)
+                .for_each(|row| self.buffer.read(row, 0, layout.width, |row| bytes.extend_from_slice(row)));
+            return Tensor::new(ty, bytes.into());
+        }
         let mut values = vec![0.0; layout.rows * layout.width];
         values.chunks_mut(layout.width).enumerate().for_each(|(row, values)| self.read_row(row, values));
-        let ty = Type::new(self.spec.dtype, &self.spec.shape);
         let declared = PortLayout::padded(&ty);
         if let Some(value) = declared.overflowing(&values) {
             return Err(overflow::in_output(&self.spec.name, value));

@@ -62,19 +62,58 @@ impl Rounds {
         Ok(Self { call, next, states })
     }
 
-    /// Takes and gives all but the states, in order.
-    pub fn run(&mut self, inputs: &[Tensor]) -> Result<(Vec<Tensor>, Duration)> {
+    /// Takes all but the states, in order. The state stays as it was until [`Rounds::advance`].
+    pub fn attempt(&self, inputs: &[Tensor]) -> Result<Duration> {
         let given = self.call.inputs.iter().filter(|port| !self.states.contains(&port.spec.name));
         given.zip(inputs).try_for_each(|(port, tensor)| port.write(tensor))?;
         let start = Instant::now();
-        self.call.run()?;
-        let elapsed = start.elapsed();
-        let is_result = |port: &&Port| self.states.iter().all(|state| update_of(state) != port.spec.name);
-        let results = self.call.outputs.iter().filter(is_result).map(Port::read).collect::<Result<_>>()?;
+        self.call.run().map(|()| start.elapsed())
+    }
+
+    fn is_result(&self, port: &Port) -> bool {
+        self.states.iter().all(|state| update_of(state) != port.spec.name)
+    }
+
+    /// The last attempt's outputs, without the states.
+    pub fn results(&self) -> Result<Vec<Tensor>> {
+        self.call.outputs.iter().filter(|port| self.is_result(port)).map(Port::read).collect()
+    }
+
+    pub fn all_outputs(&self) -> Result<Vec<Tensor>> {
+        self.call.outputs.iter().map(Port::read).collect()
+    }
+
+    /// `inputs`, with the states in their places among them.
+    pub fn all_inputs(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let mut inputs = inputs.iter().cloned();
+        let tensor = |port: &Port| match self.states.contains(&port.spec.name) {
+            true => port.read_exact(),
+            false => Ok(inputs.next().expect("there is a tensor for each input")),
+        };
+        self.call.inputs.iter().map(tensor).collect()
+    }
+
+    /// Those of all outputs that are no states.
+    pub fn results_among(&self, outputs: &[Tensor]) -> Vec<Tensor> {
+        let both = self.call.outputs.iter().zip(outputs);
+        both.filter(|(port, _)| self.is_result(port)).map(|(_, tensor)| tensor.clone()).collect()
+    }
+
+    /// Makes the last attempt's state the present one, or else that among `outputs`.
+    pub fn advance(&mut self, outputs: Option<&[Tensor]>) -> Result<()> {
+        for (index, port) in self.call.outputs.iter().enumerate().filter(|(_, port)| !self.is_result(port)) {
+            port.buffer.set_exact(None);
+            outputs.map_or(Ok(()), |outputs| port.write_exact(&outputs[index]))?;
+        }
         if let Some(next) = &mut self.next {
             std::mem::swap(&mut self.call, next);
         }
-        Ok((results, elapsed))
+        Ok(())
+    }
+
+    /// Whether fp32 made the present state, so that its buffers may not hold it well.
+    pub fn has_foreign_state(&self) -> bool {
+        self.state_ports().any(|port| port.buffer.last_exact().is_some())
     }
 
     fn state_ports(&self) -> impl Iterator<Item = &Port> {
@@ -82,12 +121,16 @@ impl Rounds {
     }
 
     pub fn state(&self) -> Result<Vec<(String, Tensor)>> {
-        self.state_ports().map(|port| Ok((port.spec.name.clone(), port.read()?))).collect()
+        self.state_ports().map(|port| Ok((port.spec.name.clone(), port.read_exact()?))).collect()
     }
 
     /// A state that is not named becomes zeros.
     pub fn set_state(&self, state: &[(String, Tensor)]) -> Result<()> {
-        self.state_ports().try_for_each(|port| port.write(&held(state, &port.spec)))
+        self.state_ports().try_for_each(|port| {
+            let tensor = held(state, &port.spec);
+            port.buffer.set_exact(None);
+            port.write(&tensor).or_else(|_| port.write_exact(&tensor))
+        })
     }
 }
 

@@ -1,7 +1,6 @@
 //! Runs a plan's functions: engine programs and host steps, joined by buffers.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -9,7 +8,6 @@ use anekit_base::{Error, ErrorKind, Result};
 use anekit_compiler::{Chip, Effect, Function, Placement, PortSpec, Step, findings};
 use anekit_ir::Graph;
 
-use crate::cache::Key;
 use crate::call::{Call, LoadedStep};
 use crate::device::{Buffer, Device, Devices, Loaded, PortLayout, Source, lock};
 use crate::folder::{Artifacts, CompiledFolder};
@@ -23,6 +21,8 @@ pub struct Session {
     pub(crate) devices: Devices,
     functions: Arc<[Function<Source>]>,
     compiled_for: Option<Chip>,
+    /// Whether the caller answers in fp32 when a peak is raised, so that its cause need not be found.
+    pub(crate) is_guarded: bool,
     loaded: Arc<Mutex<Programs>>,
     compiles: Arc<AtomicU64>,
     pub(crate) dispatches: Arc<AtomicU64>,
@@ -39,11 +39,16 @@ impl Session {
             devices,
             functions: functions.into(),
             compiled_for,
+            is_guarded: false,
             loaded: Arc::default(),
             compiles: Arc::default(),
             dispatches: Arc::default(),
             host_bytes: Arc::default(),
         }
+    }
+
+    pub(crate) fn guarded(self, is_guarded: bool) -> Self {
+        Self { is_guarded, ..self }
     }
 
     pub fn of_folder(devices: Devices, folder: &CompiledFolder) -> Result<Self> {
@@ -57,10 +62,7 @@ impl Session {
         name: &str,
         settings: &Settings,
     ) -> Result<Self> {
-        let (artifacts, mut key) = (Artifacts::new(chip, functions, None)?, Key::new("artifacts"));
-        artifacts.digest(&mut key.0)?;
-        let (description, write) = (format!("{name} for {chip}"), |root: &Path| artifacts.write(root));
-        Self::of_folder(devices, &settings.cache.get_or_build(&key, &description, &settings.reporter, write)?)
+        Self::of_folder(devices, &Artifacts::new(chip, functions)?.cached(name, settings)?)
     }
 
     /// Graphs that run as they are, on the processor.

@@ -95,6 +95,8 @@ impl fmt::Display for Quantization {
 pub struct Settings {
     pub device: DeviceChoice,
     pub quantization: Option<Quantization>,
+    /// The largest error against fp32 that is accepted, if not the default.
+    pub tolerance: Option<f64>,
     /// All cores, if not given.
     pub threads: Option<usize>,
     pub cache: Cache,
@@ -136,6 +138,11 @@ impl Settings {
 
     pub fn processor(&self) -> Result<Processor> {
         const MOST_THREADS: usize = 1024;
+        // Everything that computes comes through here.
+        if let Some(tolerance) = self.tolerance.filter(|tolerance| tolerance.is_nan() || *tolerance < 0.0) {
+            let remedy = "give a relative error from 0 up, such as 0.1 for 10%";
+            return Err(Error::invalid(format!("a tolerance of {tolerance} is not possible"), remedy));
+        }
         match self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get)) {
             threads @ 1..=MOST_THREADS => Ok(Processor::new(threads)),
             threads => Err(Error::invalid(format!("cannot run on {threads} threads"), "use from 1 to 1024")),

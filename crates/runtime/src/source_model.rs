@@ -1,62 +1,181 @@
-//! A model's source on its way to the compiler: read, calibrated on samples, and lowered.
+//! A model's source on its way through the driver.
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use anekit_base::Result;
-use anekit_compiler::{Chip, Function, Module, Placement, PortSpec, Step, canonicalize, lower};
+use anekit_compiler::{
+    Chip, Choices, Function, Lowered, Module, Placement, PortSpec, Step, WeightStatistics,
+    canonicalize_with_literal, lower_with,
+};
 use anekit_formats::state::{self, update_of};
 use anekit_formats::{ReadOptions, Signature, read_signature};
 use anekit_ir::{Graph, Names, Rewriter, Tensor};
 
-use crate::folder::{Artifacts, CompiledFolder, publish};
+use crate::accuracy::{AIM, Distance, jittered};
+use crate::device::{Devices, Source};
+use crate::driver::{Driver, Effort, kept_layers};
+use crate::folder::CompiledFolder;
+use crate::guard::Assurance;
 use crate::rounds::{Rounds, state_names};
-use crate::{Calibration, Quantizer, Settings, conform};
+use crate::{Calibration, Quantizer, Session, Settings};
 
 pub(crate) const MAIN: &str = "main";
 
-/// A graph in the compiler's form, with its ports apart from states.
+/// A graph, and the compiler's forms of it.
 pub(crate) struct SourceModel {
-    pub module: Module,
-    pub inputs: Vec<PortSpec>,
+    pub graph: Arc<Graph>,
+    module: Module,
+    /// See [`Driver::literal`].
+    literal: Module,
+    /// The layers whose weights were too sensitive for the quantization that was asked for.
+    pub spared: Vec<String>,
+    /// What quantizing has cost, if that is known.
+    quantization_error: Option<f64>,
+}
+
+/// Successive runs.
+#[derive(Clone, Copy)]
+pub(crate) struct Samples<'a> {
+    /// Each run's inputs in order, without the states.
+    pub runs: &'a [Vec<Tensor>],
+    /// Before the first.
+    pub state: &'a [(String, Tensor)],
+}
+
+impl Samples<'_> {
+    pub const NONE: Self = Self { runs: &[], state: &[] };
+
+    /// Shows `visit` each run that has been attempted, with its inputs.
+    fn each(self, session: &Session, mut visit: impl FnMut(&Rounds, &[Tensor]) -> Result<()>) -> Result<()> {
+        let mut rounds = Rounds::load(session, MAIN)?;
+        rounds.set_state(self.state)?;
+        self.runs.iter().try_for_each(|inputs| {
+            rounds.attempt(inputs).and_then(|_| visit(&rounds, inputs)).and_then(|()| rounds.advance(None))
+        })
+    }
+
+    /// Every run's outputs and states.
+    fn results(self, session: &Session) -> Result<Vec<Tensor>> {
+        let mut results = Vec::new();
+        self.each(session, |rounds, _| rounds.all_outputs().map(|outputs| results.extend(outputs)))?;
+        Ok(results)
+    }
+}
+
+pub(crate) struct Plan {
+    pub lowered: Lowered,
+    pub assurance: Assurance,
+    pub is_repaired: bool,
 }
 
 impl SourceModel {
-    pub fn new(graph: &Graph) -> Result<Self> {
-        let links = state::names(graph).into_iter().map(|name| vec![update_of(&name), name]).collect();
-        let module = Module { functions: vec![(MAIN.into(), canonicalize(graph)?)], links };
-        Ok(Self { module, inputs: Ports::of_graph(graph).inputs })
+    pub fn new(graph: Arc<Graph>) -> Result<Self> {
+        let links: Vec<_> =
+            state::names(&graph).into_iter().map(|name| vec![update_of(&name), name]).collect();
+        let [module, literal] = canonicalize_with_literal(&graph)?
+            .map(|function| Module { functions: vec![(MAIN.into(), function)], links: links.clone() });
+        Ok(Self { graph, module, literal, spared: Vec::new(), quantization_error: Some(0.0) })
     }
 
-    /// Widens the calibration's ranges by one run from `state`, and gives the state after it.
-    pub fn calibrate(
-        &self,
-        calibration: &Calibration,
-        inputs: &[Tensor],
-        state: &[(String, Tensor)],
-    ) -> Result<Vec<(String, Tensor)>> {
-        let mut rounds = Rounds::load(&calibration.session(&self.module), MAIN)?;
-        rounds.set_state(state)?;
-        rounds.run(inputs)?;
-        rounds.state()
+    fn session_of(graph: Arc<Graph>, settings: &Settings) -> Result<Session> {
+        Session::as_is(Devices::only(settings.processor()?), Source::Graph(graph))
     }
 
-    /// Successive samples are successive runs.
-    fn run_samples(
+    /// Compresses the weights if the settings say so, but for those that the samples show to be too sensitive.
+    pub fn quantized(self, samples: Samples<'_>, settings: &Settings) -> Result<Self> {
+        let Some(form) = settings.quantization else { return Ok(self) };
+        let run_samples =
+            &|calibration: &Calibration| samples.results(&calibration.session(&self.module)).map(drop);
+        let expected = match samples.runs {
+            [] => Vec::new(),
+            _ => samples.results(&Self::session_of(self.graph.clone(), settings)?)?,
+        };
+        let error_of = |module: &Module| {
+            let graph = Arc::new(module.functions[0].1.graph().clone());
+            let found = samples.results(&Self::session_of(graph, settings)?)?;
+            Ok(Distance::between(&found, &expected, || self.jittered(samples, settings)).error())
+        };
+        let quantizer = Quantizer { module: &self.module, form, run_samples, settings };
+        let weights = quantizer.sparing((!samples.runs.is_empty()).then_some(&error_of))?;
+        let (module, literal) = (weights.applied_to(&self.module)?, weights.applied_to(&self.literal)?);
+        Ok(Self { module, literal, spared: weights.spared, quantization_error: weights.error, ..self })
+    }
+
+    fn jittered(&self, samples: Samples<'_>, settings: &Settings) -> Result<Vec<Tensor>> {
+        samples.results(&Self::session_of(Arc::new(jittered(&self.graph)?), settings)?)
+    }
+
+    /// The best plan that was found, which may still be off. Without samples nothing is scaled or verified.
+    /// `is_guarded` is as for the [`Driver`].
+    pub fn plan(
         &self,
-        calibration: &Calibration,
-        signature: &Signature,
-        samples: &[Vec<(String, Tensor)>],
-    ) -> Result<()> {
-        let mut state = Vec::new();
-        for sample in samples {
-            state = self.calibrate(
-                calibration,
-                &conform(&self.inputs, &signature.arrange(sample), false)?,
-                &state,
-            )?;
+        chip: Chip,
+        samples: Samples<'_>,
+        (effort, is_guarded): (Effort, bool),
+        settings: &Settings,
+    ) -> Result<Plan> {
+        let choices = Choices { watches_domains: is_guarded, ..Choices::default() };
+        let assurance = |lowered: &[Lowered]| Assurance {
+            kept_in_fp32: kept_layers(lowered).iter().map(|kept| kept.name().into()).collect(),
+            reference_error: self.quantization_error,
+            ..Assurance::default()
+        };
+        if samples.runs.is_empty() {
+            let mut lowered =
+                lower_with(&self.module, chip, None, &choices, &mut WeightStatistics::default())?;
+            return Ok(Plan {
+                assurance: assurance(&lowered),
+                lowered: lowered.remove(0),
+                is_repaired: false,
+            });
         }
-        Ok(())
+        let mut runs = Vec::new();
+        samples.each(&Self::session_of(self.graph.clone(), settings)?, |rounds, inputs| {
+            runs.push([rounds.all_inputs(inputs)?, rounds.all_outputs()?, rounds.results()?]);
+            Ok(())
+        })?;
+        let exact: Vec<Tensor> = runs.iter().flat_map(|[_, outputs, _]| outputs.clone()).collect();
+        // No repair gives back what the weights have lost, so a quantized module is held to its own results.
+        let is_quantized = settings.quantization.is_some();
+        let mut best = Driver {
+            module: &self.module,
+            literal: Some(&self.literal),
+            run_samples: &|session| samples.results(session),
+            expected: (!is_quantized).then_some(&exact),
+            chip,
+            choices,
+            effort,
+            is_guarded,
+            folder: None,
+            settings,
+        }
+        .run()?;
+        let own = best.distance.error();
+        let error = match &best.results {
+            Ok(found) if is_quantized => {
+                Distance::between(found, &exact, || self.jittered(samples, settings)).error()
+            }
+            _ => own,
+        };
+        let mut assurance = Assurance { output_error: Some(error), ..assurance(&best.lowered) };
+        for (inputs, [all_inputs, _, results]) in samples.runs.iter().zip(&runs) {
+            if own <= settings.tolerance().max(AIM) {
+                assurance.envelope.widen(inputs, results, own);
+            }
+            assurance.remember(all_inputs, own.min(f64::MAX));
+        }
+        let is_repaired = best.choices.keeps_all_in_fp32 || !best.choices.in_fp32.is_empty();
+        Ok(Plan { lowered: best.lowered.remove(0), assurance, is_repaired })
+    }
+
+    /// The model as one host step.
+    pub fn reference(&self, chip: Chip) -> Result<Function<Graph>> {
+        let module = Module { links: Vec::new(), ..self.literal.clone() };
+        let choices = Choices { keeps_all_in_fp32: true, ..Choices::default() };
+        let lowered = lower_with(&module, chip, None, &choices, &mut WeightStatistics::default())?.remove(0);
+        Ok(Function { name: "reference".into(), ..lowered.function })
     }
 }
 
@@ -116,43 +235,4 @@ pub(crate) fn unlowered(graph: &Graph) -> Result<Function<Graph>> {
     }
     let steps = vec![Step { runs_on: Placement::Engine, program: rewriter.new.finish(), peak: None }];
     Ok(Function { name: MAIN.into(), inputs, outputs, steps })
-}
-
-/// What to compile, and for which chip.
-pub struct Compilation<'a> {
-    pub path: &'a Path,
-    pub options: &'a ReadOptions,
-    /// The inputs of runs to scale for. The first also fixes flexible shapes.
-    pub samples: &'a [Vec<(String, Tensor)>],
-    pub chip: Chip,
-    pub settings: &'a Settings,
-}
-
-impl Compilation<'_> {
-    pub(crate) fn lower(&self, signature: &Signature) -> Result<Vec<Function<Graph>>> {
-        let (host, first) = (self.settings.processor()?, self.samples.first().map_or(&[][..], Vec::as_slice));
-        let mut source =
-            SourceModel::new(&host.read_model(self.path, &signature.fix_shapes(self.options, first))?)?;
-        if let Some(form) = self.settings.quantization {
-            form.advise(self.chip, self.settings);
-            let run_samples =
-                &|calibration: &Calibration| source.run_samples(calibration, signature, self.samples);
-            source.module =
-                Quantizer { module: &source.module, form, run_samples, settings: self.settings }.run()?;
-        }
-        if self.samples.is_empty() {
-            self.settings.reporter.notice(
-                "without sample inputs nothing is scaled, so small sums lose precision and large ones fail",
-            );
-            return lower(&source.module, self.chip, None);
-        }
-        let calibration = Calibration::on(&host);
-        source.run_samples(&calibration, signature, self.samples)?;
-        lower(&source.module, self.chip, Some(&calibration.ranges()))
-    }
-
-    pub fn write_folder(&self, out: &Path) -> Result<CompiledFolder> {
-        let functions = self.lower(&read_signature(self.path, self.options)?)?;
-        publish(out, |root| Artifacts::new(self.chip, &functions, None)?.write(root))
-    }
 }

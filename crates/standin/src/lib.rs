@@ -122,8 +122,7 @@ unsafe extern "C" fn simulator_run(
     let store = |(index, port): (usize, &Port)| {
         // SAFETY: likewise for each output. It may be an input's buffer too, but those slices are gone.
         let buffer = unsafe { slice::from_raw_parts_mut(*outputs.add(index), len(port)) };
-        function.executable.store(&mut machine, index, PortLayout::padded(&port.ty).row_bytes, buffer)
+        function.executable.store(&mut machine, index, PortLayout::padded(&port.ty).row_bytes, buffer);
     };
-    reported(outcome.and_then(|()| function.outputs.iter().enumerate().try_for_each(store)), complain)
-        .is_some()
+    reported(outcome.map(|()| function.outputs.iter().enumerate().for_each(store)), complain).is_some()
 }

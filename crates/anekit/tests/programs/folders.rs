@@ -18,7 +18,9 @@ fn inputs() -> [(&'static str, Tensor); 1] {
 }
 
 fn compiled() -> Program {
-    let program = Program::at(&fixture("source.mil"));
+    // As in the stored folder, a host step lies between two programs.
+    let program =
+        Program::from_text(&fs::read_to_string(fixture("source.mil")).unwrap().replace("sin(", "atan("));
     program.compile("sim:m4", Some(&inputs())).unwrap();
     program
 }
@@ -119,8 +121,10 @@ fn a_tampered_plan_gives_an_error_and_no_panic() {
         ("/chip", json!("m9"), "m9"),
         ("/functions", json!([]), "no function"),
         ("/functions/0/steps", json!([]), "no step makes"),
-        ("/functions/0/inputs", json!([]), "nothing fills"),
-        ("/functions/0/inputs/0/shape", json!([1, 5]), "does not hold"),
+        ("/functions/0/inputs", json!([]), "other ports"),
+        ("/functions/0/inputs/0/port", json!("gone"), "nothing fills"),
+        ("/functions/0/inputs/0/shape", json!([1, 5]), "other ports"),
+        ("/functions/0/inputs/0/stored", json!("fp32"), "does not hold"),
         ("/functions/0/inputs/0/exponent", json!(500), "malformed"),
         ("/functions/0/outputs/0/dtype", json!("int32"), "malformed"),
         ("/functions/0/steps/0/peak", json!("gone"), "`gone`"),

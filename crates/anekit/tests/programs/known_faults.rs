@@ -1,9 +1,9 @@
 //! Faults that other tools have shipped: norms that square, a residual that outgrows fp16, and masks.
 
-use anekit::{DType, ErrorKind, Result};
+use anekit::{DType, Result};
 use anekit_ir::{Builder, Value};
 
-use crate::support::{INF, Program, SIMS, assert_close, data, first, tensor};
+use crate::support::{INF, Program, SIMS, assert_close, data, first, first_in_fp32, tensor};
 
 const FLOATS: [DType; 2] = [DType::Fp16, DType::Fp32];
 const ROW: [f64; 4] = [900.0, -300.0, 600.0, 1200.0];
@@ -99,7 +99,7 @@ fn layer_norm_does_not_square_raw_values() {
 }
 
 #[test]
-fn a_residual_that_outgrows_fp16_is_cured_or_named() {
+fn a_residual_that_outgrows_fp16_is_scaled_or_answered_in_fp32() {
     for dtype in FLOATS {
         let inputs = [("x", tensor(dtype, &[1, 4], &[40000.0, 20000.0, -20000.0, 10000.0]))];
         let program = Program::build(&inputs, |builder, ports| {
@@ -109,9 +109,12 @@ fn a_residual_that_outgrows_fp16_is_cured_or_named() {
         program.expect_everywhere("residual", &inputs, &[1.6, 0.8, -0.8, 0.4], 0.005);
         for sim in SIMS {
             program.compile(sim, None).unwrap();
-            let error = program.run_folder(sim, &inputs).unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::Overflow);
-            assert!(error.cause().contains("add `residual`") && error.cause().contains("80000"), "{error}");
+            assert_close(
+                sim,
+                &first_in_fp32(program.run_folder(sim, &inputs)),
+                &[1.6, 0.8, -0.8, 0.4],
+                0.001,
+            );
         }
     }
 }

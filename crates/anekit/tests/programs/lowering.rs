@@ -58,7 +58,7 @@ fn attention_over_more_keys_than_one_softmax_takes_is_merged_from_parts() {
         Module { functions: vec![("main".into(), canonicalize(&graph).unwrap())], links: Vec::new() };
     let program = Program::from_text("");
     let settings = Settings { cache: anekit::Cache::at(program.scratch.path()), ..Settings::default() };
-    let calibration = Calibration::new(&settings).unwrap();
+    let calibration = Calibration::on(&settings.processor().unwrap());
     let call = calibration.session(&module).load("main", &[]).unwrap();
     call.inputs.iter().zip(&given).for_each(|(port, (_, data))| port.write(data).unwrap());
     call.run().unwrap();
@@ -72,7 +72,7 @@ fn attention_over_more_keys_than_one_softmax_takes_is_merged_from_parts() {
         let chip = sim[4..].parse().unwrap();
         let functions = lower(&module, chip, Some(&calibration.ranges())).unwrap();
         assert!(matches!(&functions[0].steps[..], [only] if only.runs_on == Placement::Engine), "{sim}");
-        Artifacts::new(chip, &functions, None).unwrap().write(&program.out()).unwrap();
+        Artifacts::new(chip, &functions).unwrap().write(&program.out()).unwrap();
         assert_eq!(count(&program.emitted_forms(), "softmax"), 4);
         assert_close(sim, &first(&program.run_folder(sim, &inputs).unwrap()), &expected[0].data, 5e-3);
         fs::remove_dir_all(program.out()).unwrap();
@@ -81,15 +81,15 @@ fn attention_over_more_keys_than_one_softmax_takes_is_merged_from_parts() {
 
 #[test]
 fn host_steps_run_between_engine_programs() {
-    let (x, weight) = (noise(1, 24, 1.0), noise(2, 64, 0.5));
-    let inputs = [("x", fp16(&[3, 8], &x))];
+    let (x, weight) = (noise(1, 3 * 24, 1.0), noise(2, 24 * 24, 0.25));
+    let inputs = [("x", fp16(&[3, 24], &x))];
     let program = Program::build(&inputs, |builder, ports| {
-        let early = project(builder, ports[0], 8, &weight)?;
-        let late = builder.sin(early).and_then(|sines| project(builder, sines, 8, &weight))?;
+        let early = project(builder, ports[0], 24, &weight)?;
+        let late = builder.sin(early).and_then(|sines| project(builder, sines, 24, &weight))?;
         builder.add(late, early)
     });
-    let early = product(&x, &weight, 8);
-    let late = product(&early.iter().map(|value| value.sin()).collect::<Vec<_>>(), &weight, 8);
+    let early = product(&x, &weight, 24);
+    let late = product(&early.iter().map(|value| value.sin()).collect::<Vec<_>>(), &weight, 24);
     let expected: Vec<f64> = early.iter().zip(late).map(|(early, late)| early + late).collect();
     program.expect_everywhere("host steps", &inputs, &expected, 4e-3);
     let compiled = program.compile("sim:m4", Some(&inputs)).unwrap();
@@ -230,9 +230,12 @@ fn what_a_chip_gets_wrong_is_right_once_compiled() {
 #[test]
 fn a_folder_is_refused_by_a_chip_that_would_get_it_wrong() {
     let inputs = [("x", fp16(&[2], &[12.0]))];
-    let program = Program::build(&inputs, |builder, ports| builder.softplus(ports[0]));
+    let program = Program::build(&inputs, |builder, ports| {
+        let (floor, factor) = (builder.floor(ports[0])?, builder.scalar_like(ports[0], 3.0));
+        builder.mul(floor, factor)
+    });
     program.compile("sim:m4", None).unwrap();
-    assert_eq!(first(&program.run_folder("sim:m1", &inputs).unwrap()), [12.0; 2]);
+    assert_eq!(first(&program.run_folder("sim:m1", &inputs).unwrap()), [36.0; 2]);
     let error = program.run_folder("sim:m5", &inputs).unwrap_err();
     assert!(error.kind() == ErrorKind::Refused && error.remedy().contains("--chip m5"), "{error}");
 }

@@ -1,6 +1,6 @@
 //! A masked key gets no weight, however far its score is above the others.
 
-use anekit::{DType, ErrorKind, Model, Tensor};
+use anekit::{DType, Model, Tensor};
 use anekit_base::Result;
 use anekit_compiler::{canonicalize, split_attention};
 use anekit_ir::{Builder, Value, gradients};
@@ -129,7 +129,7 @@ fn scores_that_are_an_input_are_not_taken_for_a_mask() {
 }
 
 #[test]
-fn scores_that_outgrow_the_samples_are_cured_or_named() {
+fn scores_that_outgrow_the_samples_are_scaled_again_or_answered_in_fp32() {
     let small = inputs(DType::Fp16, [-1.0, 1.0]);
     let program = Program::build(&small, |b, x| fused(b.label("heads"), x, x[3]));
     for sim in SIMS {
@@ -140,9 +140,7 @@ fn scores_that_outgrow_the_samples_are_cured_or_named() {
                 (inputs(DType::Fp16, keys), Model::load(&program.path, &program.options(sim)).unwrap());
             model.run(&small).unwrap();
             assert_eq!(first(&model.run(&large).unwrap()), EXPECTED.repeat(2), "{sim} {keys:?}");
-            let error = program.run_folder(sim, &large).unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::Overflow);
-            assert!(error.cause().contains("`heads_scores_times_8`"), "{error}");
+            assert_eq!(first_in_fp32(program.run_folder(sim, &large)), EXPECTED.repeat(2), "{sim} {keys:?}");
         }
         let within = program.run_folder(sim, &inputs(DType::Fp16, [-80.0, 80.0])).unwrap();
         assert_eq!(first(&within), EXPECTED.repeat(2), "{sim}");
@@ -150,12 +148,12 @@ fn scores_that_outgrow_the_samples_are_cured_or_named() {
 }
 
 #[test]
-fn a_bias_that_makes_small_scores_overflow_is_named() {
+fn a_bias_that_makes_small_scores_overflow_is_answered_in_fp32() {
     let mut inputs = inputs(DType::Fp16, [1.0, 2.0]);
     let program = Program::build(&inputs, |b, x| fused(b, x, x[3]));
     program.compile("sim:m4", Some(&inputs)).unwrap();
     inputs[3].1 = fp16(&[2, 2], &[65472.0]);
-    assert_eq!(program.run_folder("sim", &inputs).unwrap_err().kind(), ErrorKind::Overflow);
+    assert_eq!(first_in_fp32(program.run_folder("sim", &inputs)), [2.0; 4]);
 }
 
 /// Of the sum of the results by the values, which is the weight that each key gets from both queries.

@@ -1,11 +1,12 @@
 //! Measurements published from silicon, run as they are on the simulator of each chip that they name.
 //!
 //! "ane-guide" is sbryngelson/ane-guide, "ANEForge" is sbryngelson/ANEForge, and "maderix" is maderix/ANE.
+//! "The M6 study" is 751K/Apple-Neural-Engine-Microarchitecture-Study-M6.
 
 use anekit::{DType, Result, Tensor};
 use anekit_ir::{Builder, Value};
 
-use crate::support::{INF, Program, assert_close, data, first, fp16, noise, project};
+use crate::support::{INF, Program, assert_close, data, distance, first, fp16, noise, project};
 
 const NAN: f64 = f64::NAN;
 const SMALLEST: f64 = 1.0 / 16_777_216.0;
@@ -90,7 +91,7 @@ fn linear_and_conv_overflow_at_32768() {
     }
 }
 
-/// The simulator follows one model of the accumulator and exact activation functions. These
+/// The simulator follows one model of the accumulator, and the tables that are published. These
 /// measurements do not fit that, and each comment gives what the chip did.
 #[test]
 fn probes_that_the_simulator_does_not_meet() {
@@ -101,8 +102,8 @@ fn probes_that_the_simulator_does_not_meet() {
     assert_eq!(dot_with_ones(&[1], &ones), 5120.0); // sum-4096-then-ones: 5116
     assert_eq!(dot_with_ones(&[1], &[2048.0, 1.0]), 2050.0); // tie-2049-m1: 2048
     assert_eq!(dot_with_ones(&[5], &[SMALLEST; 2]), 0.0); // subnormal-sum-m5: not flushed
-    assert_eq!(op(1, "gelu(x = x)", &[0.0]), [0.0]); // gelu-at-zero: -0.000543
-    assert_eq!(op(1, "silu(x = x)", &[0.0]), [0.0]); // silu-at-zero: -0.001259
+    assert_close("gelu-at-zero", &op(1, "gelu(x = x)", &[0.0]), &[-0.000754], 1e-6); // -0.000543
+    assert_close("silu-at-zero", &op(1, "silu(x = x)", &[0.0]), &[-0.001704], 1e-6); // -0.001259
 
     let one_tap = on(&[1], fp16(&[1; 4], &[60000.0]), |builder, x| pointwise(builder, x, 1, &[1.0]));
     assert_eq!(one_tap, [INF]); // conv-one-channel-60000: finite
@@ -111,6 +112,61 @@ fn probes_that_the_simulator_does_not_meet() {
         builder.transpose(x, &[1, 0]).and_then(|x| project(builder, x, 16, &[1.0]))
     });
     assert_eq!(transposed, [17280.0; 31 * 16]); // matmul-after-transpose-inf: infinite
+}
+
+/// The M6 study, table 8-7.
+#[test]
+fn activations_have_the_worst_errors_of_silicon() {
+    let every_fp16: Vec<f64> = (0..=u16::MAX).map(|bits| DType::Fp16.read(&bits.to_le_bytes())).collect();
+    let x: Vec<f64> = every_fp16.into_iter().filter(|x| x.abs() <= 8.0).collect();
+    let functions: [(_, fn(f64) -> f64, _); 5] = [
+        ("sigmoid", |x| 1.0 / (1.0 + (-x).exp()), 3.355e-3),
+        ("tanh", f64::tanh, 1.613e-3),
+        ("gelu", |x| x / 2.0 * (1.0 + libm::erf(x / 2f64.sqrt())), 6.159e-3),
+        ("silu", |x| x / (1.0 + (-x).exp()), 1.491e-2),
+        ("erf", libm::erf, 8.6e-4),
+    ];
+    for (name, exact, measured) in functions {
+        let expected: Vec<f64> = x.iter().copied().map(exact).collect();
+        let worst = distance(&op(6, &format!("{name}(x = x)"), &x), &expected);
+        println!("{name}: {worst:.4e}");
+        assert!(
+            (worst / measured - 1.0).abs() < 0.05,
+            "{name} errs by {worst}, and by {measured} on silicon"
+        );
+    }
+}
+
+/// The M6 study, section 8.4.
+#[test]
+fn elementwise_ops_round_ties_away_from_zero() {
+    for chip in [2, 4, 6] {
+        assert_eq!(
+            op(chip, "add(x = x, y = fp16(1))", &[2048.0, -2050.0, 2050.0]),
+            [2050.0, -2050.0, 2052.0]
+        );
+        assert_eq!(op(chip, "mul(x = x, y = fp16(3))", &[683.0, -683.0]), [2050.0, -2050.0]);
+    }
+}
+
+/// The M6 study, tables 8-1 and 8-3.
+#[test]
+fn a_bias_is_the_first_value_of_the_accumulator() {
+    let probes: [(f64, &[f64], f64); 5] = [
+        (-16384.0, &[16384.0, 16384.0], 16384.0),
+        (32.0, &[32736.0], INF),
+        (2f64.powi(-20), &[0.0], 0.0),
+        (2f64.powi(-17), &[0.0], 2f64.powi(-16)),
+        (0.0, &[16384.0, 16384.0, -16384.0, -16384.0, 1.0], INF),
+    ];
+    for (bias, terms, expected) in probes {
+        let found = on(&[4, 6], row(terms), |builder, x| {
+            let weight = builder.add_constant(data(DType::Fp16, &[1, terms.len()], &[1.0]));
+            let bias = builder.add_constant(data(DType::Fp16, &[1], &[bias]));
+            builder.linear(x, weight, Some(bias))
+        });
+        assert_eq!(found, [expected], "{bias} and {terms:?}");
+    }
 }
 
 /// ane-guide, chapter 3, on the M1. Zeros are compared with their signs.
@@ -216,11 +272,17 @@ fn small_products_vanish() {
 
 /// ANEForge, reports 112 and 113, and pull request 116.
 #[test]
-fn faults_of_the_m5() {
-    let softplus = op(5, "softplus(x = x)", &[5.0, 10.0, 11.0, 12.0, 88.0, 1000.0]);
-    assert_close("softplus-cliff", &softplus, &[5.008, 10.0, 0.0, 0.0, 0.0, 0.0], 5e-4);
-    assert_eq!(op(5, "round(x = x)", &[1024.0, 1025.0, -2047.0]), [1025.0, 1026.0, -2048.0], "round-large");
-    assert_eq!(op(5, "round(x = x)", &[0.5, 2.5, -2.5]), [1.0, 3.0, -3.0], "round-ties");
+fn faults_of_softplus_round_and_floor() {
+    for chip in 1..=6 {
+        let softplus = op(chip, "softplus(x = x)", &[5.0, 10.0, 11.0, 12.0, 88.0, 1000.0]);
+        assert_close("softplus-cliff", &softplus, &[5.008, 10.0, 0.0, 0.0, 0.0, 0.0], 5e-4);
+        assert_eq!(
+            op(chip, "round(x = x)", &[1024.0, 1025.0, -2047.0]),
+            [1025.0, 1026.0, -2048.0],
+            "round-large"
+        );
+        assert_eq!(op(chip, "round(x = x)", &[0.5, 2.5, -2.5]), [1.0, 3.0, -3.0], "round-ties");
+    }
     let scaled = on(&[5], row(&[2.5]), |builder, x| {
         let (floor, factor) = (builder.floor(x)?, builder.scalar_like(x, 3.0));
         builder.mul(floor, factor)

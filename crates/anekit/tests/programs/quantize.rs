@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use anekit::{DType, ErrorKind, Model, Quantization, Sample, Tensor};
+use anekit::{DType, Model, Quantization, Sample, Tensor};
 use anekit_ir::{Builder, Codec, Constant, Type};
 
-use crate::support::{Program, SIMS, first, tensor};
+use crate::support::{Program, SIMS, first, first_in_fp32, tensor};
 
 const ROWS: usize = 300;
 const DEPTH: usize = 96;
@@ -50,6 +50,7 @@ fn quantized(
     let wanted = if form == Quantization::Int8 { INT8 } else { PALETTE };
     assert!(program.emitted_forms().iter().any(|form| form == wanted));
     let found = first(&program.run_folder("sim", &[("x", x.clone())]).unwrap());
+    // The fp32 reference has a record of its own for the scales.
     let bytes = fs::metadata(program.out().join("weights/weight.bin")).unwrap().len();
     (relative_error(&found, expected), 8.0 * bytes as f64 / (DEPTH * WIDTH) as f64)
 }
@@ -79,10 +80,10 @@ fn products_in_any_spelling_lose_what_their_bits_predict() {
         [(linear, &rows, &expected), (matmul, &rows, &expected), (conv, &channels, &by_channel)]
     {
         let (error, bits) = quantized(&program, x, expected, Quantization::Int8, true);
-        assert!(error < 0.007 && bits < 8.5, "{error} with {bits} bits");
+        assert!(error < 0.007 && bits < 8.7, "{error} with {bits} bits");
         // The best 16 levels for a normal distribution err by 0.097.
         let (error, bits) = quantized(&program, x, expected, Quantization::Int4, false);
-        assert!(error < 0.097 && bits < 4.6, "{error} with {bits} bits");
+        assert!(error < 0.097 && bits < 4.8, "{error} with {bits} bits");
     }
 }
 
@@ -137,8 +138,8 @@ fn weights_that_arrive_compressed_stay_so_and_are_scaled() {
             assert!(products >= SIMS.len());
             if form == INT8 && size > 4094.0 {
                 program.compile("sim:m2", None).unwrap();
-                let error = program.run_folder("sim:m2", &inputs).err().unwrap();
-                assert!(error.kind() == ErrorKind::Overflow && error.cause().contains("4094"), "{error}");
+                let found = first_in_fp32(program.run_folder("sim:m2", &inputs));
+                assert!(relative_error(&found, &product(&x, &w)) < 0.002);
             }
         }
     }

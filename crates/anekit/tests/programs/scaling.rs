@@ -72,7 +72,7 @@ fn fp32_ports_carry_values_outside_the_range_of_fp16() {
 }
 
 #[test]
-fn an_overflow_that_an_activation_would_hide_is_reported() {
+fn an_overflow_that_an_activation_would_hide_is_answered_in_fp32() {
     let inputs = [("x", fp16(&[1, 3], &[20000.0, 20000.0, -40000.0]))];
     let program = Program::build(&inputs, |builder, ports| {
         project(builder.label("layer"), ports[0], 1, &[1.0])
@@ -80,8 +80,7 @@ fn an_overflow_that_an_activation_would_hide_is_reported() {
     });
     assert_eq!(first(&program.run_as_is("sim:m4", &inputs).unwrap()), [1.0]);
     program.compile("sim:m4", None).unwrap();
-    let error = program.run_folder("sim", &inputs).unwrap_err();
-    assert!(error.kind() == ErrorKind::Overflow && error.cause().contains("matmul `layer`"), "{error}");
+    assert_eq!(first_in_fp32(program.run_folder("sim", &inputs)), [0.5]);
 }
 
 #[test]
@@ -138,11 +137,10 @@ fn instance_and_l2_norms_take_values_whose_squares_overflow() {
 }
 
 #[test]
-fn an_epsilon_too_small_for_fp16_still_keeps_results_finite() {
+fn an_epsilon_too_small_for_fp16_keeps_its_value() {
     let inputs = [("x", tensor(DType::Fp32, &[2], &[0.0, 4.0]))];
-    // The square root of 2^24, which fp16's smallest number is the reciprocal of.
     let outputs = Program::build(&inputs, |b, x| b.rsqrt(x[0], 1e-12)).run("sim", &inputs).unwrap();
-    assert_eq!(first(&outputs), [4096.0, 0.5]);
+    assert_eq!(first(&outputs), [1e6, 0.5]);
 }
 
 #[test]

@@ -228,3 +228,11 @@ pub fn project(builder: &mut Builder, x: Value, columns: usize, weight: &[f64]) 
     let weight = builder.add_constant(weight);
     builder.matmul(x, weight, false, true)
 }
+
+/// The first output of a call that the engine could not answer.
+#[track_caller]
+pub fn first_in_fp32(outcome: Result<Outputs>) -> Vec<f64> {
+    let outputs = outcome.unwrap();
+    assert!(outputs.ran_in_fp32, "the engine answered with {:?}", first(&outputs));
+    first(&outputs)
+}

@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anekit::{Chip, Device, Options, Result, Sample, Tensor};
+use anekit::{Chip, Device, Options, Result, Sample};
 use anekit_base::files;
+use anekit_runtime::samples_of;
 use clap::Args;
 use serde_json::json;
 
-use super::{Compute, Quantize, Shapes, parse, set};
+use super::{Compute, Quantize, Shapes, Tolerance, accuracy_line, parse, set};
 use crate::inputs;
 use crate::terminal::Terminal;
 
@@ -19,10 +20,10 @@ pub struct Compile {
     /// The folder to write; a Core ML package if it ends in .mlpackage
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
-    /// m1 to m5, with -pro, -max or -ultra [default: the device's or this Mac's, else m4]
+    /// m1 to m6, with -pro, -max or -ultra [default: the device's or this Mac's, else m4]
     #[arg(long, value_parser = parse::<Chip>)]
     chip: Option<Chip>,
-    /// Samples to scale for: NAME=FILE.npy or FILE.npz, or a text file for a language model; may be repeated
+    /// Samples to scale for and to verify on: NAME=FILE.npy or FILE.npz, or a text file for a language model; may be repeated
     #[arg(long)]
     input: Vec<String>,
     /// The function to compile [default: the model's own, else main]
@@ -33,6 +34,8 @@ pub struct Compile {
     #[command(flatten)]
     quantize: Quantize,
     #[command(flatten)]
+    tolerance: Tolerance,
+    #[command(flatten)]
     compute: Compute,
 }
 
@@ -41,34 +44,28 @@ impl Compile {
         let simulated = if let Device::Sim(chip) = self.compute.device { chip } else { None };
         let chip = self.chip.or(simulated).unwrap_or_else(anekit::default_chip);
         let options = set(self.compute.options(terminal), self.function, Options::function);
-        let options = self.quantize.apply(self.shapes.apply(options));
+        let options = self.tolerance.apply(self.quantize.apply(self.shapes.apply(options)));
         let samples = samples(&self.input, &self.model, &options)?;
         let compiled = anekit::compile(&self.model, &self.output, chip, &samples, &options)?;
 
         let programs: Vec<_> = compiled.programs.iter().map(|path| path.to_string_lossy()).collect();
         let (count, host_steps, out) = (programs.len(), compiled.host_steps, self.output.display());
-        terminal.result(
-            &json!({ "programs": programs, "host_steps": host_steps, "chip": chip.to_string() }),
-            &format!("wrote {count} engine program(s) and {host_steps} host step(s) for {chip} to {out}\n"),
-        )
+        let report = json!({
+            "programs": programs,
+            "host_steps": host_steps,
+            "chip": chip.to_string(),
+            "output_error": compiled.output_error,
+            "kept_in_fp32": compiled.kept_in_fp32,
+        });
+        let accuracy = accuracy_line(compiled.output_error, &compiled.kept_in_fp32);
+        terminal.result(&report, &format!("wrote {count} engine program(s) and {host_steps} host step(s) for {chip} to {out}\n{accuracy}"))
     }
 }
 
-/// Tensors belong to one sample until a name comes again.
 fn samples(values: &[String], model: &Path, options: &Options) -> Result<Vec<Sample>> {
-    let (mut texts, mut runs) = (Vec::new(), Vec::<Vec<(String, Tensor)>>::new());
-    for value in values {
-        if !inputs::is_numpy(value) {
-            texts.push(Sample::Text(files::read_text(Path::new(value))?));
-            continue;
-        }
-        let tensors = inputs::read_all(std::slice::from_ref(value), model, options)?;
-        match runs.last_mut() {
-            Some(run) if run.iter().all(|(name, _)| tensors.iter().all(|(new, _)| new != name)) => {
-                run.extend(tensors)
-            }
-            _ => runs.push(tensors),
-        }
-    }
-    Ok(texts.into_iter().chain(runs.into_iter().map(Sample::Tensors)).collect())
+    let (arrays, texts): (Vec<_>, Vec<_>) = values.iter().partition(|value| inputs::is_numpy(value));
+    let read = |value| inputs::read_all(std::slice::from_ref(value), model, options);
+    let runs = samples_of(arrays.into_iter().map(read).collect::<Result<Vec<_>>>()?);
+    let texts = texts.into_iter().map(|path| files::read_text(Path::new(path)).map(Sample::Text));
+    texts.chain(runs.into_iter().map(|run| Ok(Sample::Tensors(run)))).collect()
 }

@@ -40,7 +40,8 @@ pub use self::self_test::SelfTest;
 pub use self::serve::Serve;
 pub use self::trace::Trace;
 pub use self::train::Train;
-use crate::terminal::Terminal;
+use crate::terminal::{Terminal, harmless};
+use anekit_runtime::accuracy::percent;
 
 /// Heads what a build for tests prints in place of a Mac's results.
 const STAND_IN_BANNER: &str =
@@ -49,7 +50,7 @@ const STAND_IN_BANNER: &str =
 /// The flags of every command that computes.
 #[derive(Args)]
 struct Compute {
-    /// auto, ane, cpu, sim or sim:CHIP (m1 to m5, with -pro, -max or -ultra)
+    /// auto, ane, cpu, sim or sim:CHIP (m1 to m6, with -pro, -max or -ultra)
     #[arg(long, default_value = "auto", value_parser = parse::<Device>)]
     device: Device,
     /// Threads on the processor [default: all cores]
@@ -78,6 +79,39 @@ impl Quantize {
     fn apply(&self, options: Options) -> Options {
         set(options, self.quantize, Options::quantize)
     }
+}
+
+/// The flag that limits the error.
+#[derive(Args)]
+struct Tolerance {
+    /// Fail if the outputs are further than this from fp32's, as a share of their size [default: 0.1]
+    #[arg(long, value_name = "ERROR", allow_negative_numbers = true)]
+    tolerance: Option<f64>,
+}
+
+impl Tolerance {
+    fn apply(&self, options: Options) -> Options {
+        set(options, self.tolerance, Options::tolerance)
+    }
+}
+
+/// The line that says how far a result is from fp32's, and what was done for that.
+fn accuracy_line(output_error: Option<f64>, kept_in_fp32: &[String]) -> String {
+    const SHOWN: usize = 4;
+    let error = output_error.map(|error| format!("off by {} against fp32", percent(error)));
+    let names: Vec<String> =
+        kept_in_fp32.iter().take(SHOWN).map(|name| format!("`{}`", harmless(name))).collect();
+    let more = Some(kept_in_fp32.len() - names.len())
+        .filter(|&more| more > 0)
+        .map(|more| format!(" and {more} more"));
+    let kept = (!names.is_empty())
+        .then(|| format!("kept in fp32: {}{}", names.join(", "), more.unwrap_or_default()));
+    error
+        .into_iter()
+        .chain(kept)
+        .reduce(|error, kept| format!("{error}; {kept}"))
+        .map(|line| line + "\n")
+        .unwrap_or_default()
 }
 
 /// The flag that fixes flexible inputs.

@@ -6,7 +6,7 @@ use anekit::{Model, Options, Result, Tensor};
 use clap::Args;
 use serde_json::json;
 
-use super::{Compute, Shapes, set};
+use super::{Compute, Shapes, Tolerance, accuracy_line, set};
 use crate::inputs;
 use crate::terminal::Terminal;
 
@@ -27,9 +27,11 @@ pub struct Run {
     /// The function to run [default: the model's own, else main]
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
-    /// Hand the program to the device with no rewriting, scaling or watch for overflow
-    #[arg(long)]
+    /// Hand the program to the device with no rewriting, scaling or verification
+    #[arg(long, conflicts_with = "tolerance")]
     as_is: bool,
+    #[command(flatten)]
+    tolerance: Tolerance,
     #[command(flatten)]
     shapes: Shapes,
     #[command(flatten)]
@@ -39,7 +41,7 @@ pub struct Run {
 impl Run {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
         let options = set(self.compute.options(terminal).as_is(self.as_is), self.function, Options::function);
-        let options = self.shapes.apply(options);
+        let options = self.tolerance.apply(self.shapes.apply(options));
         let given = inputs::read_all(&self.input, &self.model, &options)?;
         let mut model = Model::load(&self.model, &options.shaped_for(&self.model, &given)?)?;
         let outputs = model.run(&given)?;
@@ -47,17 +49,34 @@ impl Run {
             Tensor::write_npz(path, &outputs.tensors)?;
         }
 
-        let (device, ms) = (model.device(), outputs.elapsed.as_secs_f64() * 1e3);
+        let device = if outputs.ran_in_fp32 { "cpu".into() } else { model.device() };
+        let (ms, kept_in_fp32) = (outputs.elapsed.as_secs_f64() * 1e3, model.kept_in_fp32());
         let described = |(name, tensor): &(String, Tensor)| json!({ "name": name, "shape": tensor.shape(), "dtype": tensor.dtype().name() });
-        let report = json!({ "device": device, "outputs": outputs.tensors.iter().map(described).collect::<Vec<_>>(), "ms": ms });
+        let report = json!({
+            "device": device,
+            "outputs": outputs.tensors.iter().map(described).collect::<Vec<_>>(),
+            "ms": ms,
+            "output_error": outputs.output_error,
+            "host_steps": model.host_steps(),
+            "kept_in_fp32": kept_in_fp32,
+        });
+        let accuracy = accuracy_line(outputs.output_error.filter(|&error| error > 0.0), &kept_in_fp32);
         let lines: String = outputs.tensors.iter().map(|(name, tensor)| line(name, tensor)).collect();
-        terminal.result(&report, &format!("{lines}{ms:.3} ms on {device}\n"))
+        terminal.result(&report, &format!("{lines}{accuracy}{ms:.3} ms on {device}\n"))
     }
 }
 
 fn line(name: &str, tensor: &Tensor) -> String {
-    let values = tensor.to_f32();
-    let shown: Vec<String> = values.iter().take(PREVIEW).map(f32::to_string).collect();
-    let more = if values.len() > PREVIEW { " ..." } else { "" };
+    let (dtype, count) = (tensor.dtype(), tensor.shape().iter().product::<usize>());
+    let shown: Vec<String> = match dtype.is_float() {
+        true => tensor.to_f32().iter().take(PREVIEW).map(f32::to_string).collect(),
+        false => tensor
+            .as_bytes()
+            .chunks(dtype.bits() / 8)
+            .take(PREVIEW)
+            .map(|bytes| dtype.read_integer(bytes).to_string())
+            .collect(),
+    };
+    let more = if count > PREVIEW { " ..." } else { "" };
     format!("{name}: {} {:?}  {}{more}\n", tensor.dtype(), tensor.shape(), shown.join(" "))
 }

@@ -57,7 +57,7 @@ fn chips_stand_side_by_side_and_repeats_are_grouped() {
 #[test]
 fn ops_on_the_host_are_named_in_a_source_and_counted_in_its_compiled_folder() {
     let body = "T a = matmul(x = x, y = x); T wave = sin(x = a); T y = matmul(x = wave, y = x);";
-    let sandbox = program([8, 8], body, &[1.0]);
+    let sandbox = program([24, 24], body, &[1.0]);
     let report = &reports(&sandbox, "model.mil", 0)[0];
     expect(report, "needs-host", ["host-op", "wave", "warning", "sin(x)"]);
     let places: Vec<_> =
@@ -92,9 +92,9 @@ fn a_square_inside_a_norm_is_named_and_cured() {
         ["norm-square", "squares", "note", "256"],
     );
     let as_is = reports(&sandbox, "model.mil --as-is --input x.npy", 1);
-    expect(&as_is[0], "runs", ["fp16-overflow", "squares", "error", "90000"]);
+    expect(&as_is[0], "blocked", ["fp16-overflow", "squares", "error", "90000"]);
     let cured = reports(&sandbox, "model.mil --input x=x.npy", 0);
-    expect(&cured[0], "runs-rewritten", ["fp16-overflow", "squares", "warning", "cure it: the outputs"]);
+    expect(&cured[0], "runs-rewritten", ["fp16-overflow", "squares", "note", "anekit cures it"]);
 }
 
 #[test]
@@ -102,12 +102,12 @@ fn sums_that_overflow_or_underflow_are_named_with_whether_scaling_cures_them() {
     let sandbox = |value| program([64, 64], "T a = relu(x = x); T y = matmul(x = a, y = a);", &[value]);
     // 64 * 25 * 25 = 40000 fits fp16, but not the accumulator.
     let large = reports(&sandbox(25.0), "model.mil --input x.npy", 0);
-    expect(&large[0], "runs-rewritten", ["mac-overflow", "y", "warning", "40000"]);
+    expect(&large[0], "runs-rewritten", ["mac-overflow", "y", "note", "40000"]);
     let small = reports(&sandbox(0.002), "model.mil --input x.npy", 0);
-    expect(&small[0], "runs-rewritten", ["mac-underflow", "y", "warning", "cure it: the outputs"]);
+    expect(&small[0], "runs-rewritten", ["mac-underflow", "y", "note", "anekit cures it"]);
     assert!(small[0]["output_error"].as_f64().unwrap() < 0.01);
     let hopeless = reports(&sandbox(100.0), "model.mil --input x.npy", 1);
-    expect(&hopeless[0], "blocked", ["mac-overflow", "y", "error", "does not cure"]);
+    expect(&hopeless[0], "blocked", ["mac-overflow", "y", "error", "nothing cures it"]);
     let plain = reports(&sandbox(1.0), "model.mil --input x.npy", 0);
     assert_eq!((&plain[0]["verdict"], &plain[0]["findings"]), (&json!("runs"), &json!([])));
 }
@@ -115,15 +115,16 @@ fn sums_that_overflow_or_underflow_are_named_with_whether_scaling_cures_them() {
 #[test]
 fn a_drift_and_a_fault_of_one_chip_are_named() {
     let body = "T big = add(x = x, y = fp16(1000)); T y = sub(x = big, y = fp16(1000));";
-    let drifting = reports(&program([1, 8], body, &[0.125]), "model.mil --input x.npy", 1);
-    assert_eq!(
-        (&drifting[0]["findings"][0]["rule"], &drifting[0]["findings"][0]["op"]),
-        (&json!("fp16-drift"), &json!("y"))
-    );
+    let drifting = program([1, 8], body, &[0.125]);
+    let as_is = &reports(&drifting, "model.mil --input x.npy --as-is", 1)[0];
+    expect(as_is, "blocked", ["fp16-drift", "y", "error", "its terms nearly cancel"]);
+    let cured = &reports(&drifting, "model.mil --input x.npy", 0)[0];
+    expect(cured, "needs-host", ["fp16-drift", "y", "note", "anekit cures it"]);
+    assert_eq!((&cured["output_error"], &cured["kept_in_fp32"]), (&json!(0.0), &json!(["big", "y"])));
 
     let body = "tensor<fp16, [1, 4]> y = slice_by_size(x = x, begin = tensor<int32, [2]>([0, 4]), size = tensor<int32, [2]>([1, 4]));";
     let both = reports(&program([1, 8], body, &[5000.0]), "model.mil --as-is --chip m1,m4 --input x.npy", 1);
-    expect(&both[0], "runs", ["slice-width-overflow", "y", "error", "4094"]);
+    expect(&both[0], "blocked", ["slice-width-overflow", "y", "error", "4094"]);
     assert_eq!(both[1]["findings"], json!([]));
 }
 

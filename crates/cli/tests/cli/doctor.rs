@@ -15,7 +15,7 @@ fn off_a_mac_it_says_what_is_available() {
     let report = sandbox.succeeds("doctor");
     assert_eq!(report["verdict"], "no_engine_expected");
     assert!(report["stand_in"] == false && report["engine"].is_null() && report["power"].is_null());
-    assert_eq!(report["available"]["sim_chips"], serde_json::json!(["m1", "m2", "m3", "m4", "m5"]));
+    assert_eq!(report["available"]["sim_chips"], serde_json::json!(["m1", "m2", "m3", "m4", "m5", "m6"]));
     assert_eq!(report["available"]["threads"], std::thread::available_parallelism().unwrap().get());
 
     let page = String::from_utf8(sandbox.command("doctor").output().unwrap().stdout).unwrap();

@@ -78,7 +78,7 @@ fn huge_weights_give_an_error_or_the_right_answer() {
                         && found.iter().zip(exact).all(|(a, b)| (a - b).abs() <= tolerance)
                 }
                 (Ok(_), Err(_)) => false,
-                (Err(error), _) => error.kind() == ErrorKind::Overflow,
+                (Err(error), _) => matches!(error.kind(), ErrorKind::Overflow | ErrorKind::Inexact),
             };
             for (device, outcome) in DEVICES.into_iter().zip([&exact, &simulated]) {
                 if !is_right(outcome) {

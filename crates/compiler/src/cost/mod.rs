@@ -180,8 +180,8 @@ mod tests {
 
     #[test]
     fn every_chip_has_an_estimate_and_those_outside_the_timings_are_marked() {
-        for (generation, tier) in
-            (1..=5).flat_map(|number| ["", "-pro", "-max", "-ultra"].map(|tier| (number, tier)))
+        for (generation, tier) in (1..=Chip::NEWEST.generation())
+            .flat_map(|number| ["", "-pro", "-max", "-ultra"].map(|tier| (number, tier)))
         {
             let estimate = product(1 << 20, 1024, false, &format!("m{generation}{tier}"));
             assert!(estimate.ms > 0.0 && estimate.extrapolated.is_some());

@@ -9,8 +9,10 @@ use anekit_base::Result;
 use anekit_ir::{DType, Graph, Names, Op, Rewriter, Value};
 
 use self::placement::Stage;
+use crate::marks::Marks;
+use crate::passes::Decomposed;
 use crate::scaling::WeightStatistics;
-use crate::{Chip, Function, Placement, PortSpec};
+use crate::{Chip, Function, Placement, PortSpec, Probe};
 
 /// A function's ports in the graph's order, still to be given buffers.
 pub struct Ports<'a> {
@@ -23,18 +25,22 @@ pub struct Ports<'a> {
 struct Crossing {
     name: String,
     dtype: DType,
+    /// Whether its readers only raise it to a floor.
+    is_mask: bool,
 }
+
+/// For each step, see [`crate::Lowered::probes`].
+type Probes = Vec<HashMap<Value, Probe>>;
 
 pub fn partition(
     name: &str,
-    graph: &Graph,
+    decomposed: &Decomposed,
     chip: Chip,
-    watched: &[Value],
     mut ports: Ports<'_>,
     weights: &mut WeightStatistics,
-) -> Result<Function<Graph>> {
-    let (graph, watched) = &with_distinct_outputs(graph, watched)?;
-    let stages = placement::stages(graph, chip, weights)?;
+) -> Result<(Function<Graph>, Probes)> {
+    let (Decomposed { graph, marks, watched }, on_engine) = &with_copies(decomposed, chip, weights)?;
+    let (stages, watched) = (placement::stages(graph, on_engine.clone()), watched.iter().copied().collect());
 
     let mut made_in = vec![None; graph.value_count()];
     let (mut crosses, mut touches_engine) =
@@ -60,38 +66,68 @@ pub fn partition(
         let is_linked = ports.links.contains_key(port.name.as_str());
         (spec.port, spec.stored) = (names.fresh(&port.name), stored(port.value, is_linked));
         spec.is_mask = masks[port.value.index()] == Some(true);
-        crossings.insert(port.value, Crossing { name: spec.port.clone(), dtype: spec.stored });
+        crossings
+            .insert(port.value, Crossing { name: spec.port.clone(), dtype: spec.stored, is_mask: false });
     }
     for node in graph.nodes() {
         for &result in node.results.iter().filter(|result| crosses[result.index()]) {
             crossings.entry(result).or_insert_with(|| Crossing {
                 name: names.fresh(&format!("{}_out", node.label)),
                 dtype: stored(result, false),
+                is_mask: masks[result.index()] == Some(true),
             });
         }
     }
 
     let mut rewriter = Rewriter::bare(graph);
     let step =
-        |stage: &Stage<'_>| program::build(&mut rewriter, stage, &crossings, watched, &names.fresh("peak"));
-    let steps = stages.iter().map(step).collect::<Result<_>>()?;
-    Ok(Function { name: name.into(), inputs: ports.inputs, outputs: ports.outputs, steps })
+        |stage| program::build(&mut rewriter, stage, &crossings, (&watched, marks), &names.fresh("peak"));
+    let (steps, probes) = stages.iter().map(step).collect::<Result<_>>()?;
+    Ok((Function { name: name.into(), inputs: ports.inputs, outputs: ports.outputs, steps }, probes))
 }
 
-/// Gives each output a node of its own, where it is an input, a constant or another output.
-fn with_distinct_outputs(graph: &Graph, watched: &[Value]) -> Result<(Graph, HashSet<Value>)> {
-    let (mut rewriter, mut taken) = (Rewriter::with_inputs(graph)?, HashSet::new());
-    graph.nodes().iter().try_for_each(|node| rewriter.copy(node))?;
+/// Adds copies where one buffer cannot serve, and says which nodes of the result the engine runs. An output gets
+/// one if it is an input, a constant or another output, and the engine gets one of what others need in fp32.
+fn with_copies(
+    old: &Decomposed,
+    chip: Chip,
+    weights: &mut WeightStatistics,
+) -> Result<(Decomposed, Vec<bool>)> {
+    let (graph, placed) = (&old.graph, placement::on_engine(&old.graph, &old.marks, chip, weights)?);
+    let on_host = graph.nodes().iter().zip(&placed).filter(|(_, on_engine)| !**on_engine);
+    let ports = graph.inputs().iter().chain(graph.outputs()).map(|port| port.value);
+    let mut precise: HashSet<Value> = on_host.flat_map(|(node, _)| node.inputs()).chain(ports).collect();
+    precise.retain(|&value| old.marks.is_in_fp32(value) && graph.constant(value).is_none());
+
+    let (mut rewriter, mut marks) = (Rewriter::with_inputs(graph)?, Marks::default());
+    marks.carry_inputs(&old.marks, &mut rewriter);
+    let (mut copies, mut on_engine) = (HashMap::new(), Vec::new());
+    for (node, &is_on_engine) in graph.nodes().iter().zip(&placed) {
+        let mut inputs = Vec::new();
+        for input in node.inputs() {
+            let value = rewriter.get(input);
+            if is_on_engine && precise.contains(&input) && !copies.contains_key(&input) {
+                copies.insert(input, rewriter.new.label(format!("{}_input", node.label)).identity(value)?);
+                on_engine.push(false);
+            }
+            inputs.push(copies.get(&input).copied().filter(|_| is_on_engine).unwrap_or(value));
+        }
+        rewriter.copy_reading(node, &inputs)?;
+        on_engine.push(is_on_engine);
+        marks.carry(&old.marks, &mut rewriter, node);
+    }
+    let mut taken = HashSet::new();
     for port in graph.outputs() {
         let mut value = rewriter.get(port.value);
         if graph.producer(port.value).is_none() || !taken.insert(value) {
             value = rewriter.new.label(port.name.as_str()).identity(value)?;
+            on_engine.push(false);
         }
         rewriter.new.output(&port.name, value)?;
     }
-    let live: Vec<Value> = watched.iter().copied().filter(|&value| rewriter.has(value)).collect();
-    let watched = rewriter.get_all(&live).into_iter().collect();
-    Ok((rewriter.new.finish(), watched))
+    let live: Vec<Value> = old.watched.iter().copied().filter(|&value| rewriter.has(value)).collect();
+    let watched = rewriter.get_all(&live);
+    Ok((Decomposed { graph: rewriter.new.finish(), marks, watched }, on_engine))
 }
 
 /// For each value that an op reads, whether that is only to raise it to a constant floor, as masks are.

@@ -3,6 +3,7 @@
 use anekit_base::Result;
 use anekit_ir::{DType, Graph, Node, Op};
 
+use crate::marks::Marks;
 use crate::scaling::{FP16_MAX, WeightStatistics};
 use crate::{Chip, Effect, MOST_WEIGHT_BYTES, Placement, attested_routes, findings, form_of, passes};
 
@@ -12,16 +13,25 @@ pub struct Stage<'g> {
     pub nodes: Vec<&'g Node>,
 }
 
-pub fn stages<'g>(graph: &'g Graph, chip: Chip, weights: &mut WeightStatistics) -> Result<Vec<Stage<'g>>> {
-    let mut on_engine: Vec<bool> =
-        graph.nodes().iter().map(|node| suits_engine(graph, node, weights)).collect();
+/// For each node, whether the engine runs it.
+pub fn on_engine(
+    graph: &Graph,
+    marks: &Marks,
+    chip: Chip,
+    weights: &mut WeightStatistics,
+) -> Result<Vec<bool>> {
+    let suits = |node: &Node| !marks.is_in_fp32(node.result()) && suits_engine(graph, node, weights);
+    let mut on_engine: Vec<bool> = graph.nodes().iter().map(suits).collect();
     // The rules are written for programs as the chip gets them. Retyping a lowered graph keeps its nodes.
     let narrow = passes::retype(graph, DType::Fp16)?;
     assert_eq!(narrow.nodes().len(), on_engine.len());
     for finding in findings(&narrow, chip).filter(|finding| finding.rule.effect != Effect::NarrowRange) {
         on_engine[finding.node] = false;
     }
+    Ok(on_engine)
+}
 
+pub fn stages(graph: &Graph, on_engine: Vec<bool>) -> Vec<Stage<'_>> {
     // Even turns are the host's and odd ones the engine's. Each op takes the first that it can.
     let (mut turn_of, mut turns) = (vec![0; graph.value_count()], Vec::<Vec<&Node>>::new());
     for (node, on_engine) in graph.nodes().iter().zip(on_engine) {
@@ -57,7 +67,7 @@ pub fn stages<'g>(graph: &'g Graph, chip: Chip, weights: &mut WeightStatistics) 
             }
         }
     }
-    Ok(stages)
+    stages
 }
 
 fn suits_engine(graph: &Graph, node: &Node, weights: &mut WeightStatistics) -> bool {

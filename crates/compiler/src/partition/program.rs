@@ -8,8 +8,9 @@ use anekit_ir::{Builder, Constant, DType, Graph, Node, Op, Rewriter, Shape, Type
 
 use super::Crossing;
 use super::placement::Stage;
+use crate::marks::Marks;
 use crate::passes::{self, retyped_operands};
-use crate::{Placement, Step};
+use crate::{Placement, Probe, Step};
 
 /// Leading axes of extent 1 change nothing in a buffer.
 fn port_shape(shape: &[usize]) -> Shape {
@@ -21,12 +22,13 @@ pub fn build(
     rewriter: &mut Rewriter<'_>,
     stage: &Stage<'_>,
     crossings: &HashMap<Value, Crossing>,
-    watched: &HashSet<Value>,
+    (watched, marks): (&HashSet<Value>, &Marks),
     peak_name: &str,
-) -> Result<Step<Graph>> {
+) -> Result<(Step<Graph>, HashMap<Value, Probe>)> {
     let on_engine = stage.placement == Placement::Engine;
     let float = if on_engine { DType::Fp16 } else { DType::Fp32 };
     let (graph, mut peak, mut computed) = (rewriter.old, None, HashSet::new());
+    let mut probes = HashMap::new();
     for node in &stage.nodes {
         if let Some((old, weights)) = compressed_weights(graph, node).filter(|(old, _)| !rewriter.has(*old)) {
             let builder = rewriter.new.label(format!("{}_weight", node.label));
@@ -42,6 +44,7 @@ pub fn build(
         }
         for (&old, new) in node.results.iter().zip(results) {
             rewriter.set(old, new);
+            probes.extend(marks.probe(old).map(|probe| (new, probe.clone())));
             let (builder, crossing) = (&mut rewriter.new, crossings.get(&old));
             if on_engine && (crossing.is_some() || watched.contains(&old)) {
                 peak = Some(raise_peak(builder.label(peak_name), peak, new)?);
@@ -50,6 +53,7 @@ pub fn build(
                 builder.label(crossing.name.as_str());
                 // The M5 fails on a program whose output is its input (ANEForge, pull request 116).
                 let value = if on_engine && !computed.contains(&old) { copied(builder, new)? } else { new };
+                let value = if crossing.is_mask && !on_engine { within_fp16(builder, value)? } else { value };
                 let value = converted(builder, value, crossing.dtype)?;
                 let value = builder.reshaped(value, &port_shape(graph.shape(old)))?;
                 builder.output(&crossing.name, value)?;
@@ -59,11 +63,14 @@ pub fn build(
     if let Some(peak) = peak {
         rewriter.new.output(peak_name, peak)?;
     }
-    Ok(Step {
-        runs_on: stage.placement,
-        program: rewriter.take_piece(),
-        peak: peak.map(|_| peak_name.into()),
-    })
+    let peak = peak.map(|_| peak_name.into());
+    Ok((Step { runs_on: stage.placement, program: rewriter.take_piece(), peak }, probes))
+}
+
+/// A mask's lowest numbers would be taken for an overflow.
+fn within_fp16(builder: &mut Builder, mask: Value) -> Result<Value> {
+    let lowest = builder.scalar_like(mask, DType::Fp16.range().0);
+    builder.maximum(mask, lowest)
 }
 
 /// Compressed weights where the chip has taken them. Any others are written out in full.

@@ -34,11 +34,12 @@ pub fn split_attention(graph: &Graph) -> Result<Graph> {
         if node.op != Op::Attention {
             return Ok(None);
         }
-        let mut add = |b: &mut Builder, scores, mask: Option<Value>| {
-            mask.map_or(Ok(scores), |mask| b.add(scores, mask))
-        };
-        decompose(rewriter, graph.call(node), &mut add).map(super::one)
+        decompose(rewriter, graph.call(node), &mut add_mask).map(super::one)
     })
+}
+
+pub fn add_mask(b: &mut Builder, scores: Value, mask: Option<Value>) -> Result<Value> {
+    mask.map_or(Ok(scores), |mask| b.add(scores, mask))
 }
 
 pub fn decompose(rewriter: &mut Rewriter<'_>, call: Call<'_>, masking: &mut Masking<'_>) -> Result<Value> {

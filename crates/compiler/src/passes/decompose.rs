@@ -1,57 +1,84 @@
 //! Spells the composite ops, and products too large for the chip, in attested forms.
 
-use std::collections::HashSet;
-
 use anekit_base::Result;
-use anekit_ir::{Call, Constant, Graph, Op, Rewriter, Tensor, Value};
+use anekit_ir::{Call, Constant, Graph, Node, Op, Rewriter, Tensor, Value};
 
+use super::domains::LowerBounds;
 use super::masked_scores::{Layer, MaskedScores};
 use super::workarounds::workaround;
-use super::{attention, signed, tiling};
-use crate::Chip;
+use super::{activations, attention, signed, tiling};
+use crate::marks::Marks;
+use crate::scaling::Scaled;
+use crate::{Chip, Choices};
 
-/// Also gives the values to watch: what became of `exposed`, and those that this pass adds.
-/// `large_scores` are the results of the attention ops whose scores a plain mask may not outweigh.
-pub fn decompose(
-    graph: &Graph,
-    chip: Chip,
-    exposed: &[Value],
-    large_scores: &HashSet<Value>,
-) -> Result<(Graph, Vec<Value>)> {
+pub struct Decomposed {
+    pub graph: Graph,
+    pub marks: Marks,
+    /// What became of the exposed values, and those that this pass adds.
+    pub watched: Vec<Value>,
+}
+
+pub fn decompose(scaled: &Scaled, chip: Chip, exposed: &[Value], choices: &Choices) -> Result<Decomposed> {
+    let (graph, mut marks) = (&scaled.graph, Marks::default());
     let mut rewriter = Rewriter::with_inputs(graph)?;
+    marks.carry_inputs(&scaled.marks, &mut rewriter);
     let (mut watched, mut masks) = (Vec::new(), MaskedScores::default());
+    let bounds = choices.watches_domains.then(|| LowerBounds::of(graph));
     for node in graph.nodes() {
-        let call = graph.call(node);
+        let (call, is_in_fp32) = (graph.call(node), scaled.marks.is_in_fp32(node.result()));
         rewriter.new.label(node.label.clone());
-        if let Some(result) = workaround(&mut rewriter, node, chip, &mut watched)? {
-            rewriter.set(node.result(), result);
-            continue;
+        if let Some(domain) =
+            bounds.as_ref().filter(|_| !is_in_fp32).and_then(|bounds| bounds.doubted(graph, node))
+        {
+            let operand = rewriter.get(domain.operand);
+            let alarm = domain.alarm(&mut rewriter.new, operand)?;
+            marks.set_alarm(alarm, &scaled.marks, node.result());
+            watched.push(alarm);
         }
         let result = match node.op {
-            Op::RmsNorm => rms_norm(&mut rewriter, call, &mut watched)?,
+            _ if is_in_fp32 => for_the_host(&mut rewriter, node)?,
+            Op::RmsNorm => Some(rms_norm(&mut rewriter, call, &mut watched)?),
             Op::Attention => {
-                let has_large_scores = large_scores.contains(&node.result());
+                let has_large_scores = scaled.large_scores.contains(&node.result());
                 let mut layer = Layer { label: &node.label, has_large_scores, watched: &mut watched };
-                attention::decompose(&mut rewriter, call, &mut |b, scores, mask| {
+                Some(attention::decompose(&mut rewriter, call, &mut |b, scores, mask| {
                     masks.masked(b, &mut layer, scores, mask)
-                })?
+                })?)
             }
-            // Unlike `silu` itself, this form has run on every route.
-            Op::Silu => {
-                let x = rewriter.get(call.value("x"));
-                let gate = rewriter.new.sigmoid(x)?;
-                rewriter.new.mul(x, gate)?
-            }
-            Op::Matmul => tiling::matmul(&mut rewriter, call, chip, &mut watched)?,
-            _ => {
-                rewriter.copy(node)?;
-                continue;
-            }
+            _ => match workaround(&mut rewriter, node, chip, &mut watched)? {
+                None if node.op == Op::Matmul => {
+                    Some(tiling::matmul(&mut rewriter, call, chip, &mut watched)?)
+                }
+                None => activations::respelt(&mut rewriter, node, choices.spelling)?,
+                cured => cured,
+            },
         };
-        rewriter.set(node.result(), result);
+        match result {
+            Some(result) => rewriter.set(node.result(), result),
+            None => rewriter.copy(node)?,
+        }
+        marks.carry(&scaled.marks, &mut rewriter, node);
     }
     watched.extend(rewriter.get_all(exposed));
-    Ok((rewriter.finish_keeping(&watched)?, watched))
+    Ok(Decomposed { graph: rewriter.finish_keeping(&watched)?, marks, watched })
+}
+
+/// The plain spelling of a composite op, which MIL text can hold.
+fn for_the_host(rewriter: &mut Rewriter<'_>, node: &Node) -> Result<Option<Value>> {
+    let call = rewriter.old.call(node);
+    match node.op {
+        Op::Attention => attention::decompose(rewriter, call, &mut attention::add_mask).map(Some),
+        Op::RmsNorm => {
+            let (x, gain) =
+                (rewriter.get(call.value("x")), call.optional("gamma").map(|gain| rewriter.get(gain)));
+            let (b, axes) = (&mut rewriter.new, signed(&call.axes()?));
+            let mean = b.mul(x, x).and_then(|squares| b.reduce_mean(squares, &axes, true))?;
+            let normed = b.rsqrt(mean, call.real("epsilon") as f32).and_then(|factor| b.mul(x, factor))?;
+            let Some(gain) = gain else { return Ok(Some(normed)) };
+            b.reshaped(gain, &call.norm_weight_shape()?).and_then(|gain| b.mul(normed, gain)).map(Some)
+        }
+        _ => Ok(None),
+    }
 }
 
 /// Divides by the row's length, and never squares. Epsilon joins the length as one more element:

@@ -10,7 +10,7 @@
 use anekit_base::Result;
 use anekit_ir::{Call, Graph, Op, Shape, Value, rewrite};
 
-use super::{one, signed};
+use super::{made_by, one, signed};
 
 pub fn fuse_norms(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |rewriter, node| {
@@ -92,10 +92,6 @@ fn is_square_of(call: Call<'_>, x: Value) -> bool {
         }
         _ => false,
     }
-}
-
-fn made_by(graph: &Graph, value: Value) -> Option<Call<'_>> {
-    graph.producer(value).map(|node| graph.call(node))
 }
 
 /// The other operand and the scalar, if `value` is a commutative `op` with a scalar constant.

@@ -83,7 +83,7 @@ fn ceiling(builder: &mut Builder, mask: Value) -> Result<Value> {
 /// Raises the huge constants that scores or masks are made from, which would overflow before
 /// [`Masks::finite`] could act: `select(keeps, scores, -1e9)` and `(1 - keeps) * -1e9`.
 pub struct Fills {
-    floor: f64,
+    pub floor: f64,
     known: HashMap<Value, Value>,
 }
 
@@ -143,13 +143,13 @@ fn scales_flags(builder: &Builder, node: &Node) -> bool {
             .all(|input| scalar(input).is_some() || builder.producer(input).is_some_and(are_flags))
 }
 
-/// 0 where a boolean mask holds, and [`HIDDEN`] elsewhere.
-pub fn additive_mask(builder: &mut Builder, keeps: Value) -> Result<Value> {
+/// 0 where a boolean mask holds, and `hidden` elsewhere.
+pub fn additive_mask(builder: &mut Builder, keeps: Value, hidden: f64) -> Result<Value> {
     if let Some(constant) = builder.constant(keeps) {
         let keeps = constant.to_tensor();
-        let values = keeps.values().map(|keep| if keep != 0.0 { 0.0 } else { HIDDEN });
+        let values = keeps.values().map(|keep| if keep != 0.0 { 0.0 } else { hidden });
         return Ok(builder.add_constant(Tensor::from_values(keeps.ty().with_dtype(DType::Fp32), values)));
     }
-    let [kept, hidden] = [0.0, HIDDEN].map(|value| builder.add_constant(Tensor::scalar(DType::Fp32, value)));
+    let [kept, hidden] = [0.0, hidden].map(|value| builder.add_constant(Tensor::scalar(DType::Fp32, value)));
     builder.select(keeps, kept, hidden)
 }

@@ -19,12 +19,21 @@ use super::masked_sums::MaskedSums;
 use super::masks::{Fills, HIDDEN, additive_mask};
 use super::{one, signed};
 
-pub fn simplify(graph: &Graph) -> Result<Graph> {
+/// What becomes of attention masks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Masking {
+    ForFp16,
+    AsWritten,
+}
+
+pub fn simplify(graph: &Graph, masking: Masking) -> Result<Graph> {
+    let is_for_fp16 = masking == Masking::ForFp16;
     let uses = graph.use_counts();
     let softmaxes = graph.nodes().iter().filter(|node| node.op == Op::Softmax);
     let scores: HashSet<Value> =
-        softmaxes.flat_map(Node::inputs).filter(|scores| uses[scores.index()] == 1).collect();
-    let (mut sums, mut fills) = (MaskedSums::default(), Fills::raising_to(HIDDEN));
+        softmaxes.flat_map(Node::inputs).filter(|scores| is_for_fp16 && uses[scores.index()] == 1).collect();
+    let hidden = if is_for_fp16 { HIDDEN } else { f64::NEG_INFINITY };
+    let (mut sums, mut fills) = (MaskedSums::default(), Fills::raising_to(hidden));
     rewrite(graph, |rewriter, node| {
         let (call, shape) = (graph.call(node), graph.shape(node.result()));
         let result = match (node.op, node.op.schema().semantics) {
@@ -171,7 +180,7 @@ fn attention(
         let (own_batch, rest) = own.split_at(batch.len());
         let mut count = own_batch.iter().product();
         if call.graph.ty(old).dtype == DType::Bool {
-            value = additive_mask(&mut rewriter.new, value)?;
+            value = additive_mask(&mut rewriter.new, value, fills.floor)?;
         } else if call.optional("attn_mask") == Some(old) {
             value = fills.raised(&mut rewriter.new, value)?;
         }

@@ -7,15 +7,22 @@
 use anekit_base::Result;
 use anekit_ir::{Builder, Graph, Node, Op, Semantics, Value};
 
+use crate::marks::Marks;
 use crate::scaling::{SUM_LIMIT, WeightStatistics};
 use crate::{Chip, Rule};
 
 /// Values that could be infinite and that an op could make finite. The programs' outputs, norms'
 /// lengths and attention scores are watched besides.
-pub fn exposed_values(graph: &Graph, chip: Chip, weights: &mut WeightStatistics) -> Vec<Value> {
+pub fn exposed_values(
+    graph: &Graph,
+    marks: &Marks,
+    chip: Chip,
+    weights: &mut WeightStatistics,
+) -> Vec<Value> {
     let mut suspect = vec![false; graph.value_count()];
     let mut exposed = Vec::new();
-    for node in graph.nodes() {
+    // What the host reads is a program's output, and what it writes is checked as it is stored.
+    for node in graph.nodes().iter().filter(|node| !marks.is_in_fp32(node.result())) {
         let call = graph.call(node);
         let watched: Vec<Value> = match node.op {
             Op::RmsNorm => {
@@ -45,10 +52,14 @@ pub fn exposed_values(graph: &Graph, chip: Chip, weights: &mut WeightStatistics)
     exposed
 }
 
+/// Those with more than one position.
+pub fn long_axes(shape: &[usize]) -> Vec<isize> {
+    (0..).zip(shape).filter(|(_, extent)| **extent > 1).map(|(axis, _)| axis).collect()
+}
+
 /// The largest magnitude in a value, in the shape `[1, 1, 1, 1]`.
 pub fn peak(builder: &mut Builder, value: Value) -> Result<Value> {
-    let axes: Vec<isize> =
-        (0..).zip(builder.shape(value)).filter(|(_, extent)| **extent > 1).map(|(axis, _)| axis).collect();
+    let axes = long_axes(builder.shape(value));
     let mut peak = builder.abs(value)?;
     if !axes.is_empty() {
         peak = builder.reduce_max(peak, &axes, true)?;

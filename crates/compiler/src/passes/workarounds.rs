@@ -25,12 +25,6 @@ pub fn workaround(
     let inputs: Vec<Value> = node.inputs().map(|input| rewriter.get(input)).collect();
     let (b, shape) = (&mut rewriter.new, graph.shape(node.result()));
     Ok(Some(match node.op {
-        Op::Softplus if fires(Rule::SOFTPLUS_RANGE) => {
-            let ten = b.scalar_like(inputs[0], 10.0);
-            let (low, excess) = (b.minimum(inputs[0], ten)?, b.sub(inputs[0], ten)?);
-            let (curved, straight) = (b.softplus(low)?, b.relu(excess)?);
-            b.add(curved, straight)?
-        }
         Op::Round if fires(Rule::ROUND_RANGE) => round_by_floor(b, inputs[0])?,
         Op::Mul if fires(Rule::ROUND_SCALE_DROPPED) || fires(Rule::REDUCE_MUL_ZERO) => {
             let (x, factor) =

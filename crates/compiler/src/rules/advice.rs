@@ -5,14 +5,11 @@ use std::collections::HashSet;
 use anekit_ir::{Call, Graph, Node, Op, Semantics, Source, Value};
 
 use super::{is_fixed, tensors};
+use crate::passes::made_by;
 use crate::{Chip, MOST_WEIGHT_BYTES};
 
 /// Layers' names, each with what is wrong there.
 pub type Hits = Vec<(String, String)>;
-
-fn made_by(graph: &Graph, value: Value) -> Option<Call<'_>> {
-    graph.producer(value).map(|node| graph.call(node))
-}
 
 fn is_square(call: Call<'_>) -> bool {
     match call.op {
@@ -120,7 +117,7 @@ pub fn wide_norm_affine(call: Call<'_>, node: &Node, _: Chip) -> Option<String> 
 }
 
 pub fn large_operand(call: Call<'_>, node: &Node, chip: Chip) -> Option<String> {
-    let limit = if chip.generation() == 5 { 4_720_000 } else { 2_300_000 };
+    let limit = if chip.generation() >= 5 { 4_720_000 } else { 2_300_000 };
     let computed = tensors(node).filter(|&value| !is_fixed(call.graph, value));
     let bytes = computed.map(|value| 2 * call.graph.ty(value).count()).max()?;
     let megabytes = |bytes: usize| bytes as f64 / 1e6;

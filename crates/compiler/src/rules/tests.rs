@@ -178,7 +178,7 @@ fn each_rule_fires_on_its_fault_and_not_on_a_near_twin() {
         assert!(fires(true, chip.parse().unwrap()), "{id} misses its fault");
         assert!(!fires(false, chip.parse().unwrap()), "{id} fires on the twin");
         let rule = Rule::ALL.iter().find(|rule| rule.id == id).unwrap();
-        let chips = ["m1", "m2", "m3", "m4", "m5"].map(|chip| chip.parse().unwrap());
+        let chips = ["m1", "m2", "m3", "m4", "m5", "m6"].map(|chip| chip.parse().unwrap());
         assert!(chips.into_iter().all(|other| rule.applies_to(other) || !fires(true, other)), "{id}");
     }
 }

@@ -13,7 +13,8 @@ use super::ranges::{Key, Ranges};
 use super::roles::{Role, accumulated_terms, role};
 use super::solve::{Scales, Window};
 use super::{FP16_MAX, SUM_LIMIT, WeightStatistics, exponent_reaching, exponent_within};
-use crate::{Canonical, PortSpec, Rule};
+use crate::marks::Marks;
+use crate::{Canonical, PortSpec, Probe, Reason, Rule};
 
 /// A sum leaves its class, at the cost of a multiplication, only to gain this many bits.
 const WORTHWHILE_BITS: i32 = 3;
@@ -26,6 +27,7 @@ const LARGEST_STEP: i32 = 14;
 
 pub struct Scaled {
     pub graph: Graph,
+    pub marks: Marks,
     pub inputs: Vec<PortSpec>,
     pub outputs: Vec<PortSpec>,
     /// The results of the attention ops whose scores may be large.
@@ -36,32 +38,44 @@ struct Scaler<'a> {
     rewriter: Rewriter<'a>,
     scales: &'a Scales,
     keys: Vec<Option<Key>>,
-    /// The exponent at which each old value was made.
+    /// The old values that are in fp32 have one. They are made unscaled.
+    reasons: &'a [Option<Reason>],
+    marks: Marks,
+    /// The exponent at which the engine gets each old value without a multiplication of its own.
     exponents: Vec<i32>,
     converted: HashMap<(Value, i32), Value>,
+    unscaled_on_host: HashMap<Value, Value>,
 }
 
-pub fn apply(source: &Canonical, scales: &Scales, weights: &mut WeightStatistics) -> Result<Scaled> {
+pub fn apply(
+    source: &Canonical,
+    scales: &Scales,
+    reasons: &[Option<Reason>],
+    weights: &mut WeightStatistics,
+) -> Result<Scaled> {
     let graph = &source.graph;
-    let (rewriter, exponents) = (Rewriter::with_inputs(graph)?, vec![0; graph.value_count()]);
-    let mut scaler =
-        Scaler { rewriter, scales, keys: Ranges::keys(graph), exponents, converted: HashMap::new() };
+    let mut scaler = Scaler {
+        rewriter: Rewriter::with_inputs(graph)?,
+        scales,
+        keys: Ranges::keys(graph),
+        reasons,
+        marks: Marks::default(),
+        exponents: vec![0; graph.value_count()],
+        converted: HashMap::new(),
+        unscaled_on_host: HashMap::new(),
+    };
     let specs = |scaler: &Scaler<'_>, ports: &[Port], dtypes: &[DType]| -> Vec<PortSpec> {
         ports.iter().zip(dtypes).map(|(port, &dtype)| scaler.port_spec(port, dtype)).collect()
     };
     let inputs = specs(&scaler, graph.inputs(), &source.input_dtypes);
     let outputs = specs(&scaler, graph.outputs(), &source.output_dtypes);
-    graph
-        .inputs()
-        .iter()
-        .zip(&inputs)
-        .for_each(|(port, spec)| scaler.exponents[port.value.index()] = spec.exponent);
+    graph.inputs().iter().zip(&inputs).for_each(|(port, spec)| scaler.note(port.value, spec.exponent));
     let mut large_scores = HashSet::new();
     for node in graph.nodes() {
         // The multiplications that come before an op must not take its name.
         scaler.rewriter.new.label(format!("{}_scale", node.label));
         let exponent = scaler.node(node, weights)?;
-        node.results.iter().for_each(|result| scaler.exponents[result.index()] = exponent);
+        node.results.iter().for_each(|result| scaler.note(*result, exponent));
         if node.op == Op::Attention && scaler.has_large_scores(node) {
             large_scores.insert(scaler.rewriter.get(node.result()));
         }
@@ -70,10 +84,54 @@ pub fn apply(source: &Canonical, scales: &Scales, weights: &mut WeightStatistics
         let value = scaler.at(port.value, spec.exponent)?;
         scaler.rewriter.new.output(&port.name, value)?;
     }
-    Ok(Scaled { graph: scaler.rewriter.new.finish().pruned(), inputs, outputs, large_scores })
+    Ok(Scaled {
+        graph: scaler.rewriter.new.finish().pruned(),
+        marks: scaler.marks,
+        inputs,
+        outputs,
+        large_scores,
+    })
 }
 
 impl Scaler<'_> {
+    fn is_in_fp32(&self, old: Value) -> bool {
+        self.reasons[old.index()].is_some()
+    }
+
+    /// Records that `old` has been made at `exponent`.
+    fn note(&mut self, old: Value, exponent: i32) {
+        let new = self.rewriter.get(old);
+        self.exponents[old.index()] = if self.is_in_fp32(old) { self.usable(old) } else { exponent };
+        if self.is_in_fp32(old) {
+            self.marks.set_in_fp32(new);
+        }
+        if let Some(key) = self.keys[old.index()].clone() {
+            self.marks.set_probe(
+                new,
+                Probe::Scaled(key, if self.rewriter.old.ty(old).dtype.is_float() { exponent } else { 0 }),
+            );
+        }
+    }
+
+    /// `value` times 2^`exponent`, made by the host.
+    fn times_on_host(&mut self, value: Value, exponent: i32) -> Result<Value> {
+        let factor = self.rewriter.new.scalar_like(value, 2f64.powi(exponent));
+        self.rewriter.new.mul(value, factor).inspect(|&product| self.marks.set_in_fp32(product))
+    }
+
+    /// The true values of `old`, for an op in fp32.
+    fn unscaled(&mut self, old: Value) -> Result<Value> {
+        let (value, exponent) = (self.rewriter.get(old), self.exponents[old.index()]);
+        if exponent == 0 || self.is_in_fp32(old) || !self.rewriter.old.ty(old).dtype.is_float() {
+            return Ok(value);
+        }
+        if !self.unscaled_on_host.contains_key(&old) {
+            let unscaled = self.times_on_host(value, -exponent)?;
+            self.unscaled_on_host.insert(old, unscaled);
+        }
+        Ok(self.unscaled_on_host[&old])
+    }
+
     fn solved(&self, value: Value) -> Option<(i32, Window)> {
         self.scales.values.get(self.keys[value.index()].as_ref()?).copied()
     }
@@ -106,7 +164,7 @@ impl Scaler<'_> {
     fn port_spec(&self, port: &Port, dtype: DType) -> PortSpec {
         let exponent = match self.solved(port.value) {
             Some((class, _)) if self.scales.linked.contains(&port.name) => class,
-            _ if !dtype.is_float() || dtype == DType::Fp16 => 0,
+            _ if !dtype.is_float() || dtype == DType::Fp16 || self.is_in_fp32(port.value) => 0,
             Some((class, window)) if window.floor > 0 => class.max(window.best()),
             Some((class, _)) => class.min(0),
             None => 0,
@@ -119,7 +177,7 @@ impl Scaler<'_> {
 
     /// The new value that holds `old` times 2^`exponent`.
     fn at(&mut self, old: Value, exponent: i32) -> Result<Value> {
-        let mut missing = exponent - self.exponents[old.index()];
+        let mut missing = exponent - if self.is_in_fp32(old) { 0 } else { self.exponents[old.index()] };
         if missing == 0 || !self.rewriter.old.ty(old).dtype.is_float() {
             return Ok(self.rewriter.get(old));
         }
@@ -127,6 +185,9 @@ impl Scaler<'_> {
             return Ok(value);
         }
         let mut value = self.rewriter.get(old);
+        if self.is_in_fp32(old) {
+            value = self.times_on_host(value, std::mem::take(&mut missing))?;
+        }
         let builder = &mut self.rewriter.new;
         if let Some(constant) = self.rewriter.old.constant(old) {
             value = builder.add_constant(constant.scaled(2f32.powi(std::mem::take(&mut missing))));
@@ -150,6 +211,11 @@ impl Scaler<'_> {
     /// Carries a node over, and gives the exponent of its results.
     fn node(&mut self, node: &Node, weights: &mut WeightStatistics) -> Result<i32> {
         let graph = self.rewriter.old;
+        if self.is_in_fp32(node.result()) {
+            let inputs: Vec<Value> =
+                node.inputs().map(|input| self.unscaled(input)).collect::<Result<_>>()?;
+            return self.rewriter.copy_reading(node, &inputs).map(|()| 0);
+        }
         let (call, class) = (graph.call(node), self.class(node.result()));
         match role(graph, node) {
             Role::Follows => {

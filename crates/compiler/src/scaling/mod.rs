@@ -11,7 +11,7 @@ mod roles;
 mod solve;
 mod weights;
 
-pub use apply::apply;
+pub use apply::{Scaled, apply};
 pub use ranges::{Key, Ranges};
 pub use roles::accumulated_terms;
 pub use solve::solve;

@@ -19,6 +19,8 @@ pub struct Range {
     pub peak: f32,
     /// The largest Euclidean length of a row.
     pub length: f32,
+    /// The smallest root mean square of a row that is not all zeros.
+    faintest: f32,
     log_sum: f64,
     rows: usize,
 }
@@ -66,10 +68,22 @@ impl Ranges {
             if length > 0.0 {
                 range.peak = peaks.into_iter().fold(range.peak, f32::max);
                 range.length = range.length.max(length);
-                range.log_sum += f64::from((length / (width as f32).sqrt()).ln());
+                let size = length / (width as f32).sqrt();
+                range.faintest = if range.rows == 0 { size } else { range.faintest.min(size) };
+                range.log_sum += f64::from(size.ln());
                 range.rows += 1;
             }
         }
+    }
+
+    /// The same, as if each value's smallest row were its typical one, as far as fp16 can hold both it and the peak.
+    pub(crate) fn of_smallest_rows(&self) -> Self {
+        const SPAN: f32 = (1 << 26) as f32;
+        let lowered = |range: &Range| Range {
+            log_sum: f64::from(range.faintest.max(range.peak / SPAN).ln()) * range.rows as f64,
+            ..*range
+        };
+        Self(self.0.iter().map(|(key, range)| (key.clone(), lowered(range))).collect())
     }
 
     /// `None` for a value that was never seen, or only as zeros.

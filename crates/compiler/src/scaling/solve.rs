@@ -8,7 +8,7 @@ use super::ranges::{Key, Range, Ranges};
 use super::roles::{Role, accumulated_terms, role};
 use super::{FP16_MAX, SUM_LIMIT, WeightStatistics, exponent_reaching, exponent_within};
 use crate::passes::PLAIN_SCORES;
-use crate::{Chip, Module, Rule};
+use crate::{Chip, Module, Reason, Rule};
 
 /// How far a computed value may exceed the samples' peak before it overflows.
 const HEADROOM: f32 = 8.0;
@@ -115,11 +115,18 @@ impl Classes {
     }
 }
 
-pub fn solve(module: &Module, chip: Chip, ranges: Option<&Ranges>, weights: &mut WeightStatistics) -> Scales {
+/// `reasons` says which values of each function are made in fp32.
+pub fn solve(
+    module: &Module,
+    chip: Chip,
+    ranges: Option<&Ranges>,
+    reasons: &[Vec<Option<Reason>>],
+    weights: &mut WeightStatistics,
+) -> Scales {
     let Some(ranges) = ranges else { return Scales::default() };
     let (mut classes, links) = (Classes::default(), module.link_leaders());
-    for (_, function) in &module.functions {
-        add_function(&mut classes, &function.graph, &links, chip, ranges, weights);
+    for ((_, function), reasons) in module.functions.iter().zip(reasons) {
+        add_function(&mut classes, (&function.graph, reasons), &links, chip, ranges, weights);
     }
     let mut totals = vec![(Window::ANY, Pin::Free); classes.members.len()];
     for id in 0..totals.len() {
@@ -143,7 +150,7 @@ pub fn solve(module: &Module, chip: Chip, ranges: Option<&Ranges>, weights: &mut
 
 fn add_function(
     classes: &mut Classes,
-    graph: &Graph,
+    (graph, reasons): (&Graph, &[Option<Reason>]),
     links: &HashMap<&str, &str>,
     chip: Chip,
     ranges: &Ranges,
@@ -161,6 +168,7 @@ fn add_function(
                 let link = classes.id(&Key::Port(leader.into()));
                 classes.join(link, id);
             }
+            None if reasons[port.value.index()].is_some() => {}
             None => classes.pin(id, Pin::Loose),
         }
         if let Some(range) = range(port.value) {
@@ -168,6 +176,13 @@ fn add_function(
         }
     }
     for node in graph.nodes() {
+        // The host takes any scale, and gives its results whichever suits their readers.
+        if reasons[node.result().index()].is_some() {
+            for (id, range) in node.results.iter().filter_map(|&result| id(result).zip(range(result))) {
+                classes.narrow(id, window(range, FP16_MAX / HEADROOM, COMFORTABLE));
+            }
+            continue;
+        }
         let call = graph.call(node);
         let (following, fixes_result): (Vec<Value>, bool) = match role(graph, node) {
             Role::Follows => (node.inputs().collect(), false),

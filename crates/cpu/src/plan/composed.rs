@@ -22,6 +22,7 @@ impl Planner<'_> {
             graph: &graph,
             mode: if node.op == Op::Einsum { self.mode } else { Mode::Float },
             places,
+            limbs: Default::default(),
             steps: take(&mut self.steps),
             constants: take(&mut self.constants),
             slots: self.slots,

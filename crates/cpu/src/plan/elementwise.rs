@@ -2,26 +2,27 @@
 
 use anekit_base::Result;
 use anekit_ir::{Call, DType, Node, Op, Value};
-use anekit_kernels::{self as kernels, Arithmetic, Binary, Unary, View};
+use anekit_kernels::{self as kernels, Arithmetic, Binary, Table, Unary, View};
 
 use super::Planner;
 use crate::Mode;
 use crate::step::Place;
 
-/// What the chip gives for the logarithm of zero.
-const LOG_OF_ZERO: f64 = -45440.0;
+/// From here up `softplus` gives 0. It is where `exp` reaches 32768, and "about 10.4" was measured.
+const SOFTPLUS_CLIFF: f64 = 10.397;
 /// The largest magnitude that survives the chip's narrow data path.
 const NARROW_PATH_LIMIT: f32 = 4094.0;
 
 impl Planner<'_> {
     pub(super) fn unary_op(&mut self, call: Call<'_>, function: fn(f64, [f64; 2]) -> f64) -> Result<Place> {
         let (x, dtype) = (self.clean_operand(call, "x")?, call.ty("x").dtype);
-        let (on_chip, quirks) = (self.mode != Mode::Float, self.mode.quirks());
+        let on_chip = self.mode != Mode::Float;
         let parameters =
             call.parameters()?.map(|value| if on_chip { DType::Fp16.round(value) } else { value });
         let plain = move |x: f64| function(x, parameters);
         let kernel = match call.op {
             _ if !dtype.is_float() => return self.map(x, dtype, plain),
+            op if on_chip && table_of(op).is_some() => return self.looked_up(call, x, parameters[0]),
             Op::Abs => Unary::Abs,
             Op::Erf => Unary::Erf,
             Op::Exp => Unary::Exp,
@@ -48,23 +49,22 @@ impl Planner<'_> {
                 let leak = self.with_scalars(x.clone(), [(Binary::Mul, parameters[0])])?;
                 return self.ordered_binary(self.mode.arithmetic(), Binary::Max, x, leak);
             }
-            Op::Log if on_chip => {
-                return self.map(x, dtype, move |x| if x == -parameters[0] { LOG_OF_ZERO } else { plain(x) });
-            }
             Op::Softplus if on_chip => {
-                let cliff = if quirks.softplus_cliff { 11.0 } else { f64::INFINITY };
-                return self.map(x, dtype, move |x| if x >= cliff { 0.0 } else { plain(x) });
+                return self.map(x, dtype, move |x| if x >= SOFTPLUS_CLIFF { 0.0 } else { plain(x) });
             }
-            Op::Round if quirks.round_overshoots => {
-                return self.map(
-                    x,
-                    dtype,
-                    move |x| if x.abs() >= 1024.0 { x + x.signum() } else { plain(x) },
-                );
-            }
+            Op::Round if on_chip => return self.map(x, dtype, round_on_chip),
             _ => return self.map(x, dtype, plain),
         };
         self.in_memory_order([x], |planner, [x]| planner.unary(planner.mode.arithmetic(), kernel, x))
+    }
+
+    fn looked_up(&mut self, call: Call<'_>, mut x: Place, epsilon: f64) -> Result<Place> {
+        if matches!(call.op, Op::Log | Op::Rsqrt | Op::Inverse) && epsilon != 0.0 {
+            let epsilon = self.scalar(epsilon as f32);
+            x = self.ordered_binary(Arithmetic::Chip, Binary::Add, x, epsilon)?;
+        }
+        let table = Unary::Table(table_of(call.op).expect("the op has a table"));
+        self.in_memory_order([x], |planner, [x]| planner.unary(Arithmetic::Chip, table, x))
     }
 
     /// Combines `x` with one scalar after another, in fp32.
@@ -298,6 +298,31 @@ impl Planner<'_> {
         }
         Ok(places.try_into().expect("there is a place for each name"))
     }
+}
+
+/// The chip has tables for more ops, of which nothing is published.
+fn table_of(op: Op) -> Option<Table> {
+    Some(match op {
+        Op::Cos => Table::Cos,
+        Op::Erf => Table::Erf,
+        Op::Exp => Table::Exp,
+        Op::Exp2 => Table::Exp2,
+        Op::Gelu => Table::Gelu,
+        Op::Inverse => Table::Inverse,
+        Op::Log => Table::Log,
+        Op::Rsqrt => Table::Rsqrt,
+        Op::Sigmoid => Table::Sigmoid,
+        Op::Silu => Table::Silu,
+        Op::Sin => Table::Sin,
+        Op::Sqrt => Table::Sqrt,
+        Op::Tanh => Table::Tanh,
+        _ => return None,
+    })
+}
+
+/// The half is added in fp16, so the result is one too large from 1024 to 2047, and just below a half.
+fn round_on_chip(x: f64) -> f64 {
+    f64::from(kernels::mac::round_ties_away(x.abs() + 0.5)).floor().copysign(x)
 }
 
 /// Reads one row along the last axis.

@@ -13,6 +13,8 @@ use crate::step::Place;
 /// The operands of an [`Epilogue`].
 #[derive(Clone, Copy, Default)]
 pub struct Tail {
+    /// The op's own bias, where it is the first value of the chip's accumulator.
+    pub start: Option<Value>,
     pub bias: Option<Value>,
     pub residual: Option<Value>,
     pub activation: Option<Activation>,
@@ -44,7 +46,7 @@ pub fn fusions(graph: &Graph, mode: Mode) -> HashMap<Value, Fused<'_>> {
             let (head, tail) = match (fused.get(&sums), graph.producer(sums)?) {
                 _ if uses[sums.index()] != 1 || graph.ty(sums) != graph.ty(node.result()) => return None,
                 (Some(&Fused::Ends(head, tail)), _) => (head, tail),
-                (None, head) if takes_a_tail(graph.call(head)) => (head, Tail::of(graph.call(head))),
+                (None, head) if takes_a_tail(graph.call(head)) => (head, Tail::of(graph.call(head), mode)),
                 _ => return None,
             };
             let other = call.value(operands[operands.len() - 1 - position]);
@@ -68,9 +70,13 @@ fn takes_a_tail(call: Call<'_>) -> bool {
 }
 
 impl Tail {
-    /// What the op itself does after its sums.
-    pub fn of(head: Call<'_>) -> Self {
-        Self { bias: (head.op != Op::Matmul).then(|| head.optional("bias")).flatten(), ..Self::default() }
+    /// What the op itself does besides its sums.
+    pub fn of(head: Call<'_>, mode: Mode) -> Self {
+        let bias = (head.op != Op::Matmul).then(|| head.optional("bias")).flatten();
+        match mode {
+            Mode::Chip(_) if head.ty("x").dtype.is_float() => Self { start: bias, ..Self::default() },
+            _ => Self { bias, ..Self::default() },
+        }
     }
 
     /// With one more op, if it comes later in an epilogue than those so far.
@@ -103,6 +109,7 @@ fn activation(mode: Mode, call: Call<'_>) -> Option<Activation> {
         (Op::Relu, _) => Activation::Clamp([0.0, f32::INFINITY]),
         (Op::Relu6, _) => Activation::Clamp([0.0, 6.0]),
         (Op::Clip, bounds) => Activation::Clamp(bounds),
+        _ if mode != Mode::Float => return None,
         (Op::Gelu, [0.0, _]) => Activation::Gelu,
         (Op::Gelu, [1.0, _]) => Activation::GeluTanh,
         (Op::Silu, _) => Activation::Silu,
@@ -127,12 +134,16 @@ impl Planner<'_> {
             reads.push(self.dense(place.with(layout))?);
             Ok(Some(reads.len() - 1))
         };
-        let (bias, residual, gate) =
-            (read(tail.bias, None)?, read(tail.residual, order)?, read(tail.gate, order)?);
+        let (start, bias, residual, gate) = (
+            read(tail.start, None)?,
+            read(tail.bias, None)?,
+            read(tail.residual, order)?,
+            read(tail.gate, order)?,
+        );
         self.compute(reads, shape, move |pool, views, out| {
-            let [bias, residual, gate] =
-                [bias, residual, gate].map(|at| at.map(|at| dense_floats(&views[at])));
-            kernel(pool, views, Epilogue { bias, residual, activation: tail.activation, gate }, out);
+            let [start, bias, residual, gate] =
+                [start, bias, residual, gate].map(|at| at.map(|at| dense_floats(&views[at])));
+            kernel(pool, views, Epilogue { start, bias, residual, activation: tail.activation, gate }, out);
         })
     }
 }

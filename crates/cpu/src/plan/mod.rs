@@ -5,6 +5,7 @@ mod composed;
 mod compressed;
 mod elementwise;
 mod fusion;
+mod integers;
 mod layout;
 mod places;
 mod pooling;
@@ -15,12 +16,15 @@ mod rows;
 mod transposed;
 mod windows;
 
+use std::collections::HashMap;
+
 use anekit_base::{Error, Result};
 use anekit_ir::{Array, DType, Graph, Node, Op, Semantics, Value};
 use anekit_kernels::{Arithmetic, Format, Layout, Pool, View};
 use bytes::Bytes;
 
 use self::fusion::{Fused, Tail, fusions};
+pub use self::integers::joined;
 use crate::executable::Executable;
 use crate::step::{Action, Home, Place, Step, share_slots};
 use crate::{Mode, PortLayout};
@@ -29,6 +33,8 @@ struct Planner<'g> {
     graph: &'g Graph,
     mode: Mode,
     places: Vec<Option<Place>>,
+    /// Of the [integers] that may be too large for fp32.
+    limbs: HashMap<Value, Vec<Place>>,
     steps: Vec<Step>,
     constants: Vec<(Format, Bytes)>,
     slots: usize,
@@ -42,6 +48,7 @@ pub fn plan(graph: &Graph, mode: Mode, observed: bool) -> Result<Executable> {
         graph,
         mode,
         places,
+        limbs: HashMap::new(),
         steps: Vec::new(),
         constants: Vec::new(),
         slots: 0,
@@ -60,7 +67,7 @@ pub fn plan(graph: &Graph, mode: Mode, observed: bool) -> Result<Executable> {
     let (inputs, outputs) = (layouts(graph.inputs())?, layouts(graph.outputs())?);
 
     for (index, port) in graph.inputs().iter().enumerate() {
-        let place = planner.input(index, inputs[index], graph.shape(port.value))?;
+        let place = planner.input(index, inputs[index], port.value)?;
         planner.define(port.value, place, observed);
     }
     let fused = if observed { Default::default() } else { fusions(graph, mode) };
@@ -77,22 +84,11 @@ pub fn plan(graph: &Graph, mode: Mode, observed: bool) -> Result<Executable> {
             planner.define(value, place, observed);
         }
     }
-    let result = |port: &anekit_ir::Port| planner.clean(port.value).map(|place| planner.in_slot(place));
-    let mut results: Vec<Place> = graph.outputs().iter().map(result).collect::<Result<_>>()?;
+    let mut results: Vec<Place> =
+        graph.outputs().iter().map(|port| planner.output(port.value)).collect::<Result<_>>()?;
     let Planner { mut steps, constants, slots, .. } = planner;
     let slot_lengths = share_slots(&mut steps, &mut results, slots);
     Ok(Executable { steps, constants, slot_lengths, inputs, outputs, results })
-}
-
-/// Integers travel in fp32, which holds them exactly below 2^24.
-pub fn check_integers(dtype: DType, values: &[f32]) -> Result<()> {
-    match dtype.is_integer().then(|| values.iter().find(|value| value.abs() >= 16_777_216.0)).flatten() {
-        Some(value) => Err(Error::unsupported(
-            format!("an {dtype} tensor holds about {value:e}, and integers from 2^24 up are not implemented"),
-            "keep integer tensors below 16777216",
-        )),
-        None => Ok(()),
-    }
 }
 
 fn format_of(dtype: DType) -> Option<Format> {
@@ -105,7 +101,12 @@ fn format_of(dtype: DType) -> Option<Format> {
 }
 
 impl<'g> Planner<'g> {
-    fn node(&mut self, node: &'g Node) -> Result<Vec<Place>> {
+    fn node(&mut self, node: &Node) -> Result<Vec<Place>> {
+        node.inputs().take(1).try_for_each(|x| integers::check_positions(node.op, self.graph.shape(x)))?;
+        self.on_integers(node)?.map_or_else(|| self.in_floats(node), Ok)
+    }
+
+    fn in_floats(&mut self, node: &Node) -> Result<Vec<Place>> {
         let call = self.graph.call(node);
         let shape = self.graph.shape(node.result());
         if let Some(place) = self.rotated(node)? {
@@ -135,7 +136,7 @@ impl<'g> Planner<'g> {
             (Op::Concat | Op::Stack, _) => self.join(call, shape),
             (Op::Tile, _) => self.tile(call, shape),
             (Op::Gather, _) if call.int("batch_dims") == 0 => self.gather(call, shape),
-            (Op::Matmul | Op::Linear | Op::Conv, _) => self.product(node, Tail::of(call)),
+            (Op::Matmul | Op::Linear | Op::Conv, _) => self.product(node, Tail::of(call, self.mode)),
             (Op::AvgPool | Op::MaxPool, _) => self.pool(call, shape),
             (Op::ScaledDotProductAttention | Op::Attention, _) => self.attention(call, shape),
             _ => self.by_reference(node, 0),
@@ -157,17 +158,20 @@ impl<'g> Planner<'g> {
         }
     }
 
-    fn input(&mut self, index: usize, port: PortLayout, shape: &[usize]) -> Result<Place> {
+    fn input(&mut self, index: usize, port: PortLayout, value: Value) -> Result<Place> {
+        let shape = self.graph.shape(value);
         if let Some(format) = format_of(port.dtype) {
             let layout = Layout::with_row_stride(shape, port.row_bytes / format.size());
             return Ok(Place { home: Home::Input(index, format), layout });
         }
+        if port.dtype.is_integer() && port.dtype.bits() > 16 {
+            return self.integer_input(index, port, value);
+        }
         let bytes = Place { home: Home::Input(index, Format::F32), layout: Layout::dense(&[]) };
-        self.emit([bytes], shape, move |_, views, out| {
+        self.compute([bytes], shape, move |_, views, out| {
             for (row, out) in out.chunks_exact_mut(port.width).enumerate() {
                 port.decode(&views[0].elements.bytes[port.span(row, 0, port.width)], out);
             }
-            check_integers(port.dtype, out)
         })
     }
 

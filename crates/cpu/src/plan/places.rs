@@ -5,7 +5,7 @@ use anekit_ir::{Call, Constant, DType, Value};
 use anekit_kernels::{self as kernels, Floats, Format, Layout, Pool, View};
 use bytes::Bytes;
 
-use super::{Planner, check_integers, format_of};
+use super::{Planner, format_of};
 use crate::Mode;
 use crate::executable::{no_room, view};
 use crate::step::{Action, Home, Kernel, Place, Step};
@@ -48,11 +48,7 @@ impl Planner<'_> {
         };
         let contents = match format_of(stored.dtype()) {
             Some(format) => (format, stored.bytes().clone()),
-            None => {
-                let values = stored.to_f32();
-                check_integers(stored.dtype(), &values)?;
-                (Format::F32, Bytes::copy_from_slice(bytemuck::cast_slice(&values)))
-            }
+            None => (Format::F32, Bytes::copy_from_slice(bytemuck::cast_slice(&stored.to_f32()))),
         };
         Ok(self.add_constant(contents, stored.shape()))
     }

@@ -40,8 +40,8 @@ impl Planner<'_> {
             }
             (Op::ReduceMax, _) => Reduction::Max,
             (Op::ReduceMin, _) => Reduction::Min,
-            (Op::ReduceSum, _) if self.mode.quirks().sum_ties_away && dtype.is_float() => {
-                Reduction::SumTiesAway
+            (Op::ReduceSum, _) if self.mode.quirks().sum_ties_to_even && dtype.is_float() => {
+                Reduction::SumTiesToEven
             }
             (Op::ReduceSum, _) => Reduction::Sum,
             (Op::ReduceMean, _) => Reduction::Mean,

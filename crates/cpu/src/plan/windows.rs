@@ -3,7 +3,7 @@
 
 use anekit_base::Result;
 use anekit_ir::ops::Convolution;
-use anekit_ir::{Call, DType, Shape, Type};
+use anekit_ir::{Call, Constant, DType, Shape, Type};
 use anekit_kernels::{self as kernels, Arithmetic, Binary, Fold, Format, Layout, Patches, View, Winograd};
 
 use super::fusion::Tail;
@@ -177,7 +177,10 @@ impl Planner<'_> {
             output: [conv.output[0], conv.output[1], filters],
         };
         let is_float = self.mode == Mode::Float && call.ty("x").dtype.is_float();
-        Ok((is_plain && is_float && winograd.pays() && self.has_fp32_filters(call)?).then_some(winograd))
+        let suits = is_plain && is_float && winograd.pays() && self.has_fp32_filters(call)?;
+        let is_finite = |taps: &Constant| taps.to_tensor().to_f32().iter().all(|tap| tap.is_finite());
+        Ok((suits && self.weights(call.value("weight")).is_none_or(|taps| is_finite(&taps)))
+            .then_some(winograd))
     }
 
     fn conv_by_winograd(
@@ -188,13 +191,20 @@ impl Planner<'_> {
         tail: Tail,
     ) -> Result<Place> {
         let (x, weights) = (self.raw(call.value("x"))?, self.raw(call.value("weight"))?);
-        let filters = self.compute([weights], &[conv.filters_len()], move |pool, views, out| {
+        let filters = self.compute([weights.clone()], &[conv.filters_len()], move |pool, views, out| {
             conv.transform_filters(pool, views[0], out);
         })?;
-        let (reads, order) = ([self.padded_image(x, &[], 0.0)?, filters], channels_last(shape.len()));
+        let (reads, order) =
+            ([self.padded_image(x, &[], 0.0)?, filters, weights], channels_last(shape.len()));
         let sums =
             self.compute_with_tail(reads, (shape, Some(&order)), tail, move |pool, views, epilogue, out| {
-                conv.convolve(pool, [dense_floats(&views[0]), dense_floats(&views[1])], epilogue, out);
+                conv.convolve(
+                    pool,
+                    [dense_floats(&views[0]), dense_floats(&views[1])],
+                    views[2],
+                    epilogue,
+                    out,
+                );
             })?;
         Ok(as_image(&sums, shape))
     }
@@ -241,15 +251,28 @@ impl Planner<'_> {
         let patches = self.reshaped(x.with(patches), &[shape[0], conv.groups, depth, positions])?;
         let filters = self.raw(weight)?;
         let filters = self.reshaped(filters, &[conv.groups, shape[1] / conv.groups, depth])?;
-        let sums = self.matmul(
-            call.ty("x").dtype,
-            &[shape[0], conv.groups],
-            [filters, patches],
-            shape,
-            Tail::default(),
-        )?;
+        let (dtype, batch) = (call.ty("x").dtype, [shape[0], conv.groups]);
+        if let Some(bias) = call.optional("bias").filter(|_| self.arithmetic_for(dtype) == Arithmetic::Chip) {
+            // The accumulator's first value is one more term, with a factor of 1.
+            let bias = self
+                .raw(bias)
+                .and_then(|bias| self.reshaped(bias, &[conv.groups, shape[1] / conv.groups, 1]))?;
+            let one = self.scalar(1.0);
+            let ones = one.with(one.layout.broadcast(&[shape[0], conv.groups, 1, positions]));
+            let operands = [self.prefixed(bias, filters, 2)?, self.prefixed(ones, patches, 2)?];
+            return self.matmul(dtype, &batch, operands, shape, Tail::default());
+        }
+        let sums = self.matmul(dtype, &batch, [filters, patches], shape, Tail::default())?;
         let per_channel: Shape = [shape[1]].into_iter().chain((2..rank).map(|_| 1)).collect();
         self.add_bias(call, sums, &per_channel)
+    }
+
+    /// `first`, which has one position on `axis`, and then `rest`.
+    fn prefixed(&mut self, first: Place, rest: Place, axis: usize) -> Result<Place> {
+        let mut shape = Shape::from(rest.shape());
+        shape[axis] += 1;
+        let part = |begin, size| Layout::dense(&shape).sliced(axis, begin, 1, size);
+        self.assemble(vec![(first, part(0, 1)), (rest, part(1, shape[axis] - 1))], &shape, false)
     }
 
     fn zero_padded(&mut self, x: Place, pads: &[[usize; 2]]) -> Result<Place> {

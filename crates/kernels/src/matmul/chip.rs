@@ -38,7 +38,7 @@ struct Rows<'a> {
 #[inline(always)]
 pub fn multiply<L: Lanes>(l: L, product: Product<'_>, packing: &mut Packing, out: &mut Block<'_>) {
     let (rows, right, strip) = (product.left.rows, product.right, ACROSS * L::N);
-    let passes = right.rows.div_ceil(DEPTH);
+    let (passes, first_bound) = (right.rows.div_ceil(DEPTH), product.first_bound());
     packing.left.pack::<L, true>(l, product, |row, pass| pass * rows + row);
     let (left, weights) = (&packing.left, &mut packing.strips.first(DEPTH * WIDTH).as_chunks_mut().0[0]);
 
@@ -48,7 +48,17 @@ pub fn multiply<L: Lanes>(l: L, product: Product<'_>, packing: &mut Packing, out
         let sums = packing.sums.first(panels * rows * WIDTH).as_chunks_mut::<WIDTH>().0;
         let bounds = packing.bounds.first(panels * rows);
         sums.fill([0.0; WIDTH]);
-        bounds.fill(0.0);
+        bounds.fill(first_bound);
+        if product.epilogue.start.is_some() {
+            for (panel, sums) in sums.chunks_exact_mut(rows).enumerate() {
+                for (first, out) in
+                    (columns.start + panel * WIDTH..).step_by(L::N).zip(sums[0].chunks_mut(L::N))
+                {
+                    product.first_steps(l, first..first + L::N).as_floats().store(out);
+                }
+                sums.fill(sums[0]);
+            }
+        }
         let part = |pass: usize, panel: usize| {
             [piece(pass, DEPTH, right.rows), piece(group * GROUP + panel, WIDTH, right.columns)]
         };

@@ -48,12 +48,15 @@ pub fn multiply<L: Lanes, const BYTES: usize, C: Column<BYTES>>(
 
     let (mut sums, mut bounds) = ([Vector::splat(l, 0.0).1; MOST_LANES], [0.0; MOST_LANES]);
     // Columns are much alike, so after one that is far too large the fast form is not tried.
-    let mut last_bound = 0.0;
+    let (mut last_bound, first_bound) = (0.0, product.first_bound());
     for first in (0..product.right.columns).step_by(L::N) {
         let count = L::N.min(product.right.columns - first);
+        let first_steps = product.first_steps(l, (first..first + count).map(|turn| turns.column::<L>(turn)));
         for (row, limits) in limits.iter().enumerate() {
-            let (x, mut is_large) =
-                (Row { values: &values[own(row)], floors: &floors[own(row)], limits }, false);
+            let (x, mut is_large) = (
+                Row { values: &values[own(row)], floors: &floors[own(row)], limits },
+                first_bound > FAST_COLUMN,
+            );
             for index in 0..count {
                 let column = column(turns.column::<L>(first + index));
                 let fast = if last_bound <= FAST_COLUMN { x.fast_steps(l, column) } else { None };
@@ -62,10 +65,10 @@ pub fn multiply<L: Lanes, const BYTES: usize, C: Column<BYTES>>(
                     Some(steps) => (steps, FAST_COLUMN),
                     None => x.wide_steps(l, column),
                 };
-                (sums[index], bounds[index]) = (steps.as_floats().1, last_bound);
+                (sums[index], bounds[index]) = (steps.as_floats().1, last_bound + first_bound);
                 is_large |= fast.is_none();
             }
-            let (mut turned, mut total) = (sums, Ints::splat(l, 0));
+            let (mut turned, mut total) = (sums, first_steps);
             l.transpose(&mut turned);
             for &lanes in &turned[..L::N] {
                 total = total + Vector(l, lanes).bits();

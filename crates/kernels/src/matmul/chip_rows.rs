@@ -48,7 +48,7 @@ fn multiply_as<L: Lanes, const BYTES: usize>(
     packing: &mut Packing,
     out: &mut Block<'_>,
 ) {
-    let (right, size) = (product.right, BYTES / CHUNK);
+    let (right, size, first_bound) = (product.right, BYTES / CHUNK, product.first_bound());
     let (passes, row_bytes) = (right.rows.div_ceil(DEPTH), right.row_stride * size);
     packing.left.pack::<L, true>(l, product, |row, pass| row * passes + pass);
     let (values, thresholds) = (packing.left.values.as_chunks().0, packing.left.thresholds.as_chunks().0);
@@ -73,10 +73,11 @@ fn multiply_as<L: Lanes, const BYTES: usize>(
             }
             let (out, bound) = (
                 &mut out.row(row)[columns.clone()],
-                sums.bounds[0].abs().max_magnitude(sums.bounds[1]).largest_magnitude(),
+                sums.bounds[0].abs().max_magnitude(sums.bounds[1]).largest_magnitude() + first_bound,
             );
             let mut finished = [0.0; CHUNK];
             for (index, &steps) in sums.steps[..CHUNK / L::N].iter().enumerate() {
+                let steps = steps + product.first_steps(l, (columns.start + index * L::N..).take(L::N));
                 mac::finish(steps + mac::single_zero(l, sums.singles)).store(&mut finished[index * L::N..]);
             }
             for ((out, sum), column) in out.iter_mut().zip(finished).zip(columns.clone()) {

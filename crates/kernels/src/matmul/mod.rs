@@ -21,7 +21,7 @@ pub(crate) use self::packing::{ACROSS, Packing};
 use self::shares::{Share, Shares};
 use crate::memory::{Block, Shared};
 use crate::patches::Gather;
-use crate::simd::{Run, Simd, with_lanes};
+use crate::simd::{Ints, Lanes, MOST_LANES, Run, Simd, Vector, with_lanes};
 use crate::{Arithmetic, Elements, Epilogue, Format, Pool, View, mac};
 
 /// Up to this many rows, packing the right matrix costs more than it saves.
@@ -151,6 +151,10 @@ impl<'a> Product<'a> {
             false => self.right.with_columns(columns),
         };
         Self {
+            epilogue: Epilogue {
+                start: self.epilogue.start.map(|start| &start[reach.start..]),
+                ..self.epilogue
+            },
             left: self.left.with_rows(rows.clone()),
             gather: self.gather.map(|gather| gather.skip(rows.start)),
             right,
@@ -193,7 +197,28 @@ impl<'a> Product<'a> {
             self.gather.map_or_else(|| x.get(k), |gather| self.left.elements.get(gather.offset(row, k)))
         };
         let weight = |k: usize| self.compressed.map_or_else(|| w.get(k), |weights| weights.half(column, k));
-        mac::dot((0..w.len).map(|k| (x(k), weight(k))))
+        let start = self.epilogue.start.map(|start| (1.0, start[column]));
+        mac::dot(start.into_iter().chain((0..w.len).map(|k| (x(k), weight(k)))))
+    }
+
+    /// The accumulators' first values for up to a vector of columns, in steps.
+    #[inline(always)]
+    fn first_steps<L: Lanes>(self, l: L, columns: impl Iterator<Item = usize>) -> Ints<L> {
+        let (Some(start), mut lanes) = (self.epilogue.start, [0.0; MOST_LANES]) else {
+            return Ints::splat(l, 0);
+        };
+        lanes.iter_mut().zip(columns).for_each(|(lane, column)| *lane = *start.get(column).unwrap_or(&0.0));
+        mac::add_wide(Ints::splat(l, 0), Vector::splat(l, 1.0), Vector::load(l, &lanes))
+    }
+
+    /// What the first values add to a bound on the sums' magnitudes.
+    #[inline(always)]
+    fn first_bound(self) -> f32 {
+        let starts = self.epilogue.start.map_or(&[][..], |start| &start[..self.right.columns]);
+        starts
+            .iter()
+            .map(|start| if start.is_nan() { f32::INFINITY } else { start.abs() })
+            .fold(0.0, f32::max)
     }
 }
 

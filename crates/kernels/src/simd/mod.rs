@@ -8,7 +8,7 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use rten_simd::{Isa, isa};
+use rten_simd::{Isa, Simd as _, isa};
 
 pub(crate) use self::halves::Halves;
 pub(crate) use self::vector::{Ints, Run, Vector};
@@ -39,6 +39,13 @@ pub(crate) trait Lanes: Isa {
     fn load_i8(self, bytes: &[u8]) -> Self::F32;
     /// The fp16 entries for 32 indices of 4 bits, low half first. `table` holds the low bytes, then the high.
     fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64];
+    /// The entries that the low five bits of each lane name.
+    #[inline(always)]
+    fn pick(self, table: &[f32; 32], indices: Self::I32) -> Self::F32 {
+        let (indices, mut picked) = (indices.to_array(), [0.0; MOST_LANES]);
+        (0..Self::N).for_each(|lane| picked[lane] = table[indices[lane] as usize % 32]);
+        Vector::load(self, &picked).1
+    }
     /// Rounds to the nearest fp16, ties to even.
     fn round_to_f16(self, x: Self::F32) -> Self::F32;
     /// `x * y + sum` with one rounding.

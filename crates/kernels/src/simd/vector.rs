@@ -186,10 +186,25 @@ impl<L: Lanes> Vector<L> {
         match arithmetic {
             Arithmetic::Float => self,
             Arithmetic::Chip => {
-                let rounded = Self(self.0, self.0.round_to_f16(self.1));
-                self.is_number().select(rounded + self.all(0.0), self.all(0.0))
+                // The lowest bit moves a tie away from zero, and nothing else. It makes NaN of infinity.
+                let nudged = (self.bits() | Ints::splat(self.0, 1)).as_floats();
+                let unbounded = self.is_number().select(self, self.all(0.0));
+                nudged.is_number().select(nudged.to_nearest_f16() + self.all(0.0), unbounded)
             }
         }
+    }
+
+    /// Ties go to even.
+    #[inline(always)]
+    pub fn to_nearest_f16(self) -> Self {
+        Self(self.0, self.0.round_to_f16(self.1))
+    }
+
+    /// For magnitudes below 2^31.
+    #[inline(always)]
+    pub fn floor(self) -> Self {
+        let whole = self.truncate().to_floats();
+        self.at_least(whole).select(whole, whole - self.all(1.0))
     }
 
     #[inline(always)]
@@ -227,6 +242,18 @@ impl<L: Lanes> Ints<L> {
     #[inline(always)]
     pub fn shifted_left<const BITS: i32>(self) -> Self {
         Self(self.0, self.0.i32().shift_left::<BITS>(self.1))
+    }
+
+    /// Keeps the sign.
+    #[inline(always)]
+    pub fn shifted_right<const BITS: i32>(self) -> Self {
+        Self(self.0, self.0.i32().shift_right::<BITS>(self.1))
+    }
+
+    /// The entries that the low five bits name.
+    #[inline(always)]
+    pub fn pick(self, table: &[f32; 32]) -> Vector<L> {
+        Vector(self.0, self.0.pick(table, self.1))
     }
 
     #[inline(always)]

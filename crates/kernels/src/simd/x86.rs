@@ -95,6 +95,19 @@ impl Lanes for Avx512Isa {
     }
 
     #[inline(always)]
+    fn pick(self, table: &[f32; 32], indices: Self::I32) -> Self::F32 {
+        // SAFETY: `self` proves AVX-512, and each half of the table is a vector.
+        unsafe {
+            _mm512_permutex2var_ps(
+                _mm512_loadu_ps(table.as_ptr()),
+                indices.0,
+                _mm512_loadu_ps(table[16..].as_ptr()),
+            )
+        }
+        .into()
+    }
+
+    #[inline(always)]
     fn round_to_f16(self, x: Self::F32) -> Self::F32 {
         // SAFETY: `self` proves AVX-512.
         unsafe { _mm512_cvtph_ps(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0)) }.into()
@@ -219,6 +232,15 @@ impl Lanes for Avx2Isa {
     fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64] {
         // SAFETY: `self` proves AVX2, which includes SSSE3.
         unsafe { look_up(table, indices) }
+    }
+
+    #[inline(always)]
+    fn pick(self, table: &[f32; 32], indices: Self::I32) -> Self::F32 {
+        // SAFETY: `self` proves AVX2, and the mask keeps each index within the table.
+        unsafe {
+            _mm256_i32gather_ps::<4>(table.as_ptr(), _mm256_and_si256(indices.0, _mm256_set1_epi32(31)))
+        }
+        .into()
     }
 
     #[inline(always)]

@@ -1,23 +1,26 @@
 //! Turns an encoder's checkpoint into a compiled folder, and opens one.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use anekit_base::{Error, Event, Result, files};
-use anekit_compiler::{Chip, Module, canonicalize, lower};
+use anekit_base::{Error, Result, files};
+use anekit_compiler::{Chip, Choices, Module, RangeKey, Ranges, canonicalize};
+use anekit_ir::{Op, Tensor};
 use anekit_runtime::cache::Key;
 use anekit_runtime::device::Devices;
-use anekit_runtime::folder::{Artifacts, CompiledFolder, publish};
-use anekit_runtime::{Calibration, Session, Settings};
+use anekit_runtime::folder::{CompiledFolder, publish};
+use anekit_runtime::{Session, Settings};
 use anekit_text::{Framed, Framer};
 
 use super::bert::{Network, TABLES};
 use super::files::Files;
 use super::recipe::Recipe;
 use super::runner::Runner;
-use super::spec::Spec;
+use super::spec::{HEAD_FUNCTION, Spec};
 use crate::checkpoint::{self, Checkpoint};
+use crate::verified::Verification;
 
 const TOKENIZER_FILES: [&str; 3] = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
 const SAMPLE_TEXT: &str = include_str!("../calibration.txt");
@@ -59,13 +62,21 @@ impl Source {
         let functions = self.network.functions()?.into_iter().map(canonical).collect::<Result<_>>()?;
         let module = Module { functions, links: Vec::new() };
 
-        settings.reporter.send(Event::Working(&format!("compiling for {chip}")));
-        let calibration = Calibration::new(settings)?;
-        Runner::new(calibration.session(&module), spec.clone(), tables.clone())
-            .run(&self.samples(texts)?, 0)?;
+        let samples = self.samples(texts)?;
+        let run_samples = &|session: &Session| {
+            let results = Runner::new(session.clone(), spec.clone(), tables.clone()).run(&samples, 0)?;
+            // A score is judged among the others, since one may happen to be near zero.
+            let (values, width) =
+                (results.concat(), if spec.is_reranker { results.len() * spec.dim } else { spec.dim });
+            Ok(vec![Tensor::from_f32(&[values.len() / width, width], &values)])
+        };
         let section = serde_json::to_value(spec).map_err(|error| Error::internal(error.to_string()))?;
-        let functions = lower(&module, chip, Some(&calibration.ranges()))?;
-        Artifacts::new(chip, &functions, None)?.of_encoder(section).write(root)?;
+        let choices = Choices {
+            in_fp32: if spec.is_reranker { scoring(&module) } else { HashSet::new() },
+            ..Choices::default()
+        };
+        Verification { module: &module, original: None, run_samples, chip, choices, settings }
+            .write(root, |artifacts| artifacts.of_encoder(section))?;
 
         for (name, table) in TABLES.iter().zip(&tables) {
             checkpoint::write_tensor(&root.join(table_file(name)), name, table)?;
@@ -95,6 +106,16 @@ impl Source {
         }
         Ok(samples)
     }
+}
+
+/// A reranker's last product. In fp16 its scores would tie.
+fn scoring(module: &Module) -> HashSet<RangeKey> {
+    let head = module.functions.iter().find(|(name, _)| name == HEAD_FUNCTION).map(|(_, head)| head.graph());
+    let last = head.and_then(|head| {
+        Ranges::keys(head)
+            .swap_remove(head.nodes().iter().rfind(|node| node.op == Op::Matmul)?.result().index())
+    });
+    last.into_iter().collect()
 }
 
 /// Compiles a Hub model or a checkpoint folder into `out`. It is scaled for built-in text and for `texts`.

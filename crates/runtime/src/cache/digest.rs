@@ -5,11 +5,12 @@ use std::io::Write;
 use std::path::Path;
 
 use anekit_base::{Error, Result, files};
+use anekit_ir::{Graph, Operand, Tensor};
 
 use super::Cache;
 
 /// Raise this when the compiler's output changes within one version.
-const REVISION: &str = "4";
+const REVISION: &str = "5";
 const NAME_DIGITS: usize = 32;
 /// Smaller files are hashed every time.
 const LARGE: u64 = 4 << 20;
@@ -28,6 +29,32 @@ impl Key {
 
     pub fn add(&mut self, text: &str) {
         self.0.update(&text.len().to_le_bytes()).update(text.as_bytes());
+    }
+
+    /// Adds all that a graph computes, and its names.
+    pub(crate) fn add_graph(&mut self, graph: &Graph) {
+        for port in graph.inputs().iter().chain(graph.outputs()) {
+            self.add(&format!("{port:?} {}", graph.ty(port.value)));
+        }
+        for node in graph.nodes() {
+            self.add(&format!("{} {:?} {:?}", node.op, node.label, node.results));
+            for operand in &node.operands {
+                match operand {
+                    Operand::Attribute(tensor) => self.add_tensor(tensor),
+                    _ => self.add(&format!("{operand:?}")),
+                }
+            }
+        }
+        for constant in graph.constants_from(0) {
+            self.add(&format!("{} {}", constant.ty(), constant.factor()));
+            self.add_tensor(constant.stored());
+            constant.codec().into_iter().for_each(|codec| self.add_tensor(codec.numbers()));
+        }
+    }
+
+    fn add_tensor(&mut self, tensor: &Tensor) {
+        self.add(&tensor.ty().to_string());
+        self.0.update(tensor.bytes());
     }
 
     /// Adds a file's contents. `cache` remembers the hashes of large files, if it can be written to.

@@ -6,6 +6,7 @@
 mod digest;
 mod manifest;
 mod temporary;
+mod verified;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use anekit_base::{Error, ErrorKind, Event, Reporter, Result, files, folders, sta
 pub use self::digest::Key;
 use self::manifest::Manifest;
 pub(crate) use self::temporary::TemporaryCache;
+pub(crate) use self::verified::Verified;
 use crate::folder::CompiledFolder;
 
 pub(crate) const CACHE_VARIABLE: &str = "ANEKIT_CACHE";
@@ -83,8 +85,11 @@ impl Cache {
     /// other files in the folder, stay.
     pub fn clear(&self) -> Result<u64> {
         let mut freed = 0;
-        for path in
-            [self.own_files("compiled")?, self.own_files("digests")?, self.own_files("engine")?].concat()
+        for path in ["compiled", "digests", "engine", "verified"]
+            .map(|folder| self.own_files(folder))
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?
+            .concat()
         {
             let lock = File::open(path.with_extension("lock")).ok();
             let is_busy = lock

@@ -78,6 +78,7 @@ pub fn place(report: &mut Report, steps: &[(Placement, &Graph)]) {
                 (placement, (placement == Placement::Engine).then_some(ms));
         }
     }
+    report.host_steps = steps.iter().filter(|(placement, _)| *placement == Placement::Host).count();
     let total = |of: fn(&Program) -> f64| report.programs.iter().map(of).reduce(|a, b| a + b);
     report.estimate_ms = total(|program| program.estimate_ms);
     report.estimate_with_copies_ms = total(|program| program.estimate_with_copies_ms);

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use anekit_compiler::{Chip, Effect, Remark, Rule, form_of, review};
+use anekit_compiler::{Chip, Effect, Kept, Reason, Remark, Rule, attested_forms, form_of, review};
 use anekit_formats::state;
-use anekit_ir::{Graph, Node, Op};
+use anekit_ir::{Graph, Node, Op, Semantics};
 
 use super::layers::is_glue;
 use super::{Finding, Placement, Report, Severity, Verdict};
@@ -37,7 +37,7 @@ pub fn as_is(report: &mut Report, program: &Graph) {
 }
 
 /// Judges `source` by what the compiler made of it. The report's layers are placed already.
-pub fn compiled(report: &mut Report, source: &Graph, steps: &[(Placement, &Graph)]) {
+pub fn compiled(report: &mut Report, source: &Graph, steps: &[(Placement, &Graph)], kept: &[&Kept]) {
     let chip = report.chip;
     let steps_on =
         |wanted| steps.iter().filter(move |(placement, _)| *placement == wanted).map(|step| step.1);
@@ -74,7 +74,7 @@ pub fn compiled(report: &mut Report, source: &Graph, steps: &[(Placement, &Graph
         if is_conversion {
             converts = true;
             finding.message = "the model computes in fp32 from here on, and the engine only in fp16".into();
-            finding.fix = "anekit converts it; --input shows what that does to the numbers".into();
+            finding.fix = "none is needed, since anekit converts it".into();
         } else if is_on_host && !rule.is_certain() {
             continue;
         } else if is_on_host {
@@ -86,12 +86,22 @@ pub fn compiled(report: &mut Report, source: &Graph, steps: &[(Placement, &Graph
         report.verdict = Verdict::RunsRewritten;
         report.findings.push(finding);
     }
+    report.kept_in_fp32 = kept.iter().map(|kept| kept.name().into()).collect();
+    // A layer that the engine has no op for is on the host whatever its precision.
+    let has_a_form = |op: Op| attested_forms().any(|(form, _)| form.split('(').next() == Some(op.name()));
+    let is_the_host_s = |op: Op| !has_a_form(op) && matches!(op.schema().semantics, Semantics::Unary(_));
+    let for_precision =
+        kept.iter().filter(|kept| !is_the_host_s(kept.op) && explained.insert(kept.layer.to_string()));
+    report.findings.extend(for_precision.map(|kept| in_fp32(kept)));
     for step in steps_on(Placement::Host) {
         report.verdict = Verdict::NeedsHost;
         // A step may hold only parts of layers, or only casts. It is named all the same.
         let rank = |node: &Node| (!is_glue(node.op), node.op == Op::Identity, on_host.contains(&*node.label));
         let highest = step.nodes().iter().map(rank).max();
         let nodes = step.nodes().iter().filter(|node| Some(rank(node)) == highest);
+        // What the compiler added is explained by the layers that it serves.
+        let has_layers = step.nodes().iter().any(|node| explained.contains(&*node.label)) || !kept.is_empty();
+        let nodes = nodes.filter(|node| layers.contains(&*node.label) || !has_layers);
         let unexplained = nodes.filter(|node| explained.insert(node.label.to_string()));
         report.findings.extend(unexplained.map(|node| on_the_host(step, node, chip)));
     }
@@ -120,6 +130,29 @@ pub fn states(report: &mut Report, source: &Graph, as_is: bool) {
             fix: "pass it in as an input and out as an output; anekit does that for you".into(),
             evidence: "ane-guide, chapter 14".into(),
         });
+    }
+}
+
+fn in_fp32(kept: &Kept) -> Finding {
+    let why = match kept.reason {
+        Reason::WholeNumbers => "whole numbers depend on it, and fp16 has too few digits for them",
+        Reason::Comparison => "a comparison depends on it, which fp16's rounding could turn",
+        Reason::Angle => "a sine or cosine depends on it, and fp16 rounds an angle of 2000 to whole radians",
+        Reason::Constant => "it depends on a constant that fp16 cannot hold",
+        Reason::Measured => "on the samples, fp16 loses the result in this stretch",
+    };
+    Finding {
+        rule: "kept-in-fp32".into(),
+        op: kept.name().into(),
+        severity: Severity::Note,
+        message: why.into(),
+        fix: "none is needed, since anekit runs it on the host in fp32".into(),
+        evidence: if kept.reason == Reason::Measured {
+            "`sim` beside `cpu`"
+        } else {
+            "fp16 has 11 significant bits"
+        }
+        .into(),
     }
 }
 

@@ -12,22 +12,24 @@ use std::path::Path;
 
 use anekit_base::{Error, ErrorKind, Event, Result};
 pub use anekit_compiler::cost::Bound;
-use anekit_compiler::{Chip, Function, lower_for_each};
+use anekit_compiler::{Chip, Function};
 use anekit_formats::mil::WeightFiles;
 use anekit_formats::{ReadOptions, read_model, read_signature};
 use anekit_ir::{Graph, Tensor, rewrite};
 
 pub use self::decoder::{Bucket, check_decoder};
 pub use self::report::{ContextEstimate, Finding, Layer, Placement, Program, Report, Severity, Verdict};
-use self::trial::Trial;
-use crate::Settings;
+use self::trial::{Outcome, Trial};
+use crate::accuracy::{AIM, percent};
+use crate::driver::{Effort, kept_layers};
 use crate::folder::CompiledFolder;
-use crate::source_model::{MAIN, SourceModel};
+use crate::source_model::{MAIN, Plan, Samples, SourceModel};
+use crate::{Settings, samples_of};
 
 /// What is to be checked, besides the model.
 pub struct Request<'a> {
     pub chips: &'a [Chip],
-    /// An input with no name is the model's only one.
+    /// An input with no name is the model's only one. A name that comes again begins another sample.
     pub inputs: Vec<(String, Tensor)>,
     pub read: ReadOptions,
     pub as_is: bool,
@@ -61,48 +63,78 @@ fn check_source(path: &Path, request: Request<'_>) -> Result<Vec<Report>> {
         };
         name.clone_from(only);
     }
-    let source = read_model(path, &signature.fix_shapes(&read, &inputs), &WeightFiles::default())?;
-    let inputs = signature.arrange(&inputs);
-    let host = (!inputs.is_empty()).then(|| settings.processor()).transpose()?;
-    if host.is_some() {
+    if as_is && settings.quantization.is_some() {
+        return Err(Error::invalid(
+            "a model that is checked as is cannot be quantized",
+            "leave out --as-is or --quantize",
+        ));
+    }
+    let samples = samples_of(inputs.into_iter().map(|input| vec![input]));
+    let read = signature.fix_shapes(&read, samples.first().map_or(&[], Vec::as_slice));
+    let source = read_model(path, &read, &WeightFiles::default())?;
+    let samples: Vec<_> = samples.iter().map(|sample| signature.arrange(sample)).collect();
+    let trial = (!samples.is_empty()).then(|| Trial::new(&source, samples, as_is, settings)).transpose()?;
+    if trial.is_some() {
         settings.reporter.send(Event::Working("running the model in fp32 and on the simulator"));
     }
-    let trial = host.as_ref().map(|host| Trial::new(host, &source, &inputs, as_is)).transpose()?;
-    let mut compiled = Vec::new();
-    if !as_is {
-        let outline = trial.is_none().then(|| without_compressed_weights(&source)).transpose()?;
-        let module = SourceModel::new(outline.as_ref().unwrap_or(&source))?.module;
-        let ranges = trial.as_ref().map(|trial| trial.ranges(&module)).transpose()?;
-        compiled = lower_for_each(&module, chips, ranges.as_ref())?.concat();
-    }
-    let report_on = |(position, &chip): (usize, &Chip)| {
-        let (mut report, function) = (Report::new(chip, Verdict::Runs), compiled.get(position));
-        layers::list(&source, &mut report.layers);
-        if let Some(function) = function {
-            layers::place(&mut report, &steps(function));
-            legality::compiled(&mut report, &source, &steps(function));
-        } else {
-            layers::place(&mut report, &[(Placement::Engine, &source)]);
-            legality::as_is(&mut report, &source);
-        }
+    let samples = trial.as_ref().map_or(Samples::NONE, Trial::samples);
+    let model = |samples: Samples<'_>| {
+        let has_values = trial.is_some() || settings.quantization.is_some();
+        let graph = if has_values { source.clone() } else { without_compressed_weights(&source)? };
+        SourceModel::new(graph.into())?.quantized(samples, settings)
+    };
+    let prepared = (!as_is).then(|| model(samples));
+    let report_on = |&chip: &Chip| {
+        let plan = |model: &SourceModel, samples| model.plan(chip, samples, (Effort::Full, true), settings);
+        let (mut report, outcome) = match prepared
+            .as_ref()
+            .map(|model| model.as_ref().map_err(Error::clone).and_then(|model| plan(model, samples)))
+        {
+            None => (as_written(&source, chip), Outcome::AsIs),
+            Some(Ok(plan)) => (
+                compiled(&source, &plan, chip),
+                Outcome::Compiled(plan.assurance.output_error.unwrap_or(0.0)),
+            ),
+            Some(Err(error)) if error.kind() == ErrorKind::Overflow => (
+                compiled(&source, &plan(&model(Samples::NONE)?, Samples::NONE)?, chip),
+                Outcome::Failed(error),
+            ),
+            Some(Err(error)) => return Err(error),
+        };
         legality::states(&mut report, &source, as_is);
         if let Some(trial) = trial.as_ref().filter(|_| report.verdict != Verdict::Blocked) {
-            trial.judge(&mut report, function)?;
+            trial.judge(&mut report, &outcome, settings)?;
         }
         Ok(report)
     };
-    chips.iter().enumerate().map(report_on).collect()
+    chips.iter().map(report_on).collect()
+}
+
+fn as_written(source: &Graph, chip: Chip) -> Report {
+    let mut report = Report::new(chip, Verdict::Runs);
+    layers::list(source, &mut report.layers);
+    layers::place(&mut report, &[(Placement::Engine, source)]);
+    legality::as_is(&mut report, source);
+    report
+}
+
+fn compiled(source: &Graph, Plan { lowered, .. }: &Plan, chip: Chip) -> Report {
+    let (mut report, steps) = (Report::new(chip, Verdict::Runs), steps(&lowered.function));
+    layers::list(source, &mut report.layers);
+    layers::place(&mut report, &steps);
+    legality::compiled(&mut report, source, &steps, &kept_layers(std::slice::from_ref(lowered)));
+    report
 }
 
 /// The report on a graph in memory, with nothing run.
 pub fn check_graph(source: &Graph, chip: Chip) -> Result<Report> {
-    let mut report = Report::new(chip, Verdict::Runs);
-    layers::list(source, &mut report.layers);
-    for function in lower_for_each(&SourceModel::new(source)?.module, &[chip], None)?.concat() {
-        layers::place(&mut report, &steps(&function));
-        legality::compiled(&mut report, source, &steps(&function));
-    }
-    Ok(finished(report))
+    let plan = SourceModel::new(source.clone().into())?.plan(
+        chip,
+        Samples::NONE,
+        (Effort::Full, true),
+        &Settings::default(),
+    )?;
+    Ok(finished(compiled(source, &plan, chip)))
 }
 
 /// The compiler expands most compressed weights. With nothing to run, untouched pages of zeros serve too.
@@ -120,16 +152,17 @@ fn without_compressed_weights(source: &Graph) -> Result<Graph> {
 
 /// The programs of a compiled folder go to the chip as they are.
 fn check_folder(path: &Path, request: &Request<'_>) -> Result<Vec<Report>> {
-    if !request.inputs.is_empty() || !request.read.shapes.is_empty() {
+    if !request.inputs.is_empty()
+        || !request.read.shapes.is_empty()
+        || request.settings.quantization.is_some()
+    {
         return Err(Error::invalid(
-            format!(
-                "{} is compiled, so it has neither other shapes nor an fp32 form to compare with",
-                path.display()
-            ),
-            "leave out --input and --shape, or check the model that it was made from",
+            format!("{} is compiled, so its samples, shapes and weights are settled", path.display()),
+            "leave out --input, --shape and --quantize, or check the model that it was made from",
         ));
     }
-    let (functions, host) = (CompiledFolder::open(path)?.functions()?, request.settings.processor()?);
+    let (folder, host) = (CompiledFolder::open(path)?, request.settings.processor()?);
+    let functions = folder.functions()?;
     let wanted = request.read.function.as_deref().unwrap_or(MAIN);
     let function = functions.iter().find(|function| function.name == wanted).ok_or_else(|| {
         let names: Vec<&str> = functions.iter().map(|function| function.name.as_str()).collect();
@@ -138,7 +171,40 @@ fn check_folder(path: &Path, request: &Request<'_>) -> Result<Vec<Report>> {
     })?;
     let function = function.try_map(|_, step| host.graph(&step.program).map(|graph| (*graph).clone()))?;
     let steps = steps(&function);
-    Ok(request.chips.iter().map(|&chip| decoder::check_steps(chip, &steps)).collect())
+    Ok(request
+        .chips
+        .iter()
+        .map(|&chip| as_compiled(decoder::check_steps(chip, &steps), &folder, request.settings))
+        .collect())
+}
+
+/// Adds what was measured when `folder` was compiled.
+pub fn as_compiled(mut report: Report, folder: &CompiledFolder, settings: &Settings) -> Report {
+    let summary = folder.summary();
+    (report.output_error, report.kept_in_fp32) = (summary.output_error, summary.kept_in_fp32);
+    // A language model in four bits is off by design, and is held to a tolerance only if one is given.
+    let tolerance =
+        if folder.plan.decoder.is_some() { settings.tolerance } else { Some(settings.tolerance()) };
+    if let Some(error) =
+        summary.output_error.filter(|&error| error > AIM || Some(error) > tolerance.or(Some(AIM)))
+    {
+        report.findings.push(Finding {
+            rule: "output-error".into(),
+            op: String::new(),
+            severity: if tolerance.is_some_and(|tolerance| error > tolerance) {
+                Severity::Error
+            } else {
+                Severity::Warning
+            },
+            message: format!(
+                "on the samples that it was compiled with, its outputs are off by {}",
+                percent(error)
+            ),
+            fix: "if that is too much, run the model that it was made from with --device cpu".into(),
+            evidence: "`sim` beside `cpu`".into(),
+        });
+    }
+    finished(report)
 }
 
 fn steps(function: &Function<Graph>) -> Vec<(Placement, &Graph)> {
@@ -168,7 +234,8 @@ fn finished(mut report: Report) -> Report {
     let mut seen = HashSet::new();
     report.findings.sort_by_key(|finding| finding.severity);
     report.findings.retain(|finding| seen.insert((finding.rule.clone(), finding.op.clone())));
-    if report.verdict == Verdict::Blocked {
+    if report.verdict != Verdict::Unknown && !report.ok() {
+        report.verdict = Verdict::Blocked;
         (report.estimate_ms, report.estimate_with_copies_ms, report.engine_flop_share) = (None, None, None);
         report.weight_streaming_ms = None;
         report.programs.clear();

@@ -6,9 +6,10 @@ use anekit_base::Result;
 use anekit_compiler::cost::multiply_adds;
 use anekit_compiler::{Chip, Effect, RangeKey, Ranges, Rule};
 use anekit_cpu::{Executable, Mode};
-use anekit_ir::{Graph, Node, Tensor, Value};
+use anekit_ir::{Graph, Node, Op, Tensor, Value};
 
 use super::{Finding, Severity};
+use crate::accuracy::percent;
 use crate::device::{Buffer, PortLayout, Processor};
 use crate::inputs::MASKED;
 
@@ -21,7 +22,7 @@ const SUM_NOISE: f64 = 4.4e-6;
 const SMALLEST_NORMAL: f64 = 1.0 / 16384.0;
 
 /// A summary of one value.
-pub struct Seen {
+struct Seen {
     /// Elements that are infinite, NaN, or a mask's stand-in for minus infinity.
     unbounded: usize,
     peak: f32,
@@ -33,11 +34,10 @@ fn is_plain(value: f32) -> bool {
 }
 
 impl Seen {
-    /// Keeps at most about `most` elements.
-    pub fn of(values: &[f32], most: usize) -> Self {
+    fn of(values: &[f32]) -> Self {
         let plain = values.iter().filter(|&&value| is_plain(value));
         // A step that shared a factor with the width would see only some columns.
-        let step = (values.len().div_ceil(most).max(1)..).find(|&step| {
+        let step = (values.len().div_ceil(MOST_SAMPLES).max(1)..).find(|&step| {
             (2..=step).all(|factor| step % factor != 0 || !values.len().is_multiple_of(factor))
         });
         Self {
@@ -54,8 +54,8 @@ impl Seen {
     }
 
     /// The length of the difference over that of `exact`; infinite for an overflow.
-    pub fn error_against(&self, exact: &Self) -> f64 {
-        if self.unbounded > exact.unbounded {
+    fn error_against(&self, exact: &Self) -> f64 {
+        if self.unbounded != exact.unbounded {
             return f64::INFINITY;
         }
         let pairs = self
@@ -75,7 +75,7 @@ impl Seen {
 /// Every value of one run.
 pub struct Trace {
     values: HashMap<RangeKey, Seen>,
-    pub outputs: Vec<Seen>,
+    pub outputs: Vec<Tensor>,
 }
 
 impl Trace {
@@ -84,34 +84,27 @@ impl Trace {
         let mut buffers = Vec::new();
         for (port, tensor) in graph.inputs().iter().zip(inputs) {
             let layout = PortLayout::padded(graph.ty(port.value));
-            let buffer = Buffer::new(host, layout, Default::default())?;
-            for (row, values) in tensor.to_f32().chunks(layout.width).enumerate() {
-                buffer.write(row, 0, values.len(), |bytes| layout.encode(values, bytes));
-            }
-            buffers.push(buffer);
+            buffers.push(Buffer::holding(host, layout, tensor.cast(layout.dtype).bytes())?);
         }
         let (keys, mut values, mut outputs) = (Ranges::keys(graph), HashMap::new(), Vec::new());
         let mut observer = |value: Value, seen: &[f32]| {
             if let Some(key) = &keys[value.index()] {
-                values.insert(key.clone(), Seen::of(seen, MOST_SAMPLES));
+                values.insert(key.clone(), Seen::of(seen));
             }
         };
         let executable = Executable::observed(graph, Mode::of(chip))?;
         host.run(&executable, &buffers, &mut observer, |machine| {
-            let results = (0..graph.outputs().len()).map(|output| executable.result(machine, output));
-            outputs.extend(results.map(|values| Seen::of(values, usize::MAX)));
+            for (output, ty) in graph.outputs().iter().map(|port| graph.ty(port.value)).enumerate() {
+                let values = Tensor::from_f32(&ty.shape, executable.result(machine, output));
+                outputs.push(if ty.dtype.is_float() { values } else { values.cast(ty.dtype) });
+            }
             Ok(())
         })?;
         Ok(Self { values, outputs })
     }
-
-    /// The position and the error of the worst of `outputs`, for which this trace is the reference.
-    pub fn worst(&self, outputs: &[Seen]) -> (usize, f64) {
-        let errors = outputs.iter().zip(&self.outputs).map(|(own, exact)| own.error_against(exact));
-        errors.enumerate().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default()
-    }
 }
 
+#[derive(Default)]
 pub struct Comparison {
     /// Of each layer's last result.
     pub errors: HashMap<String, f64>,
@@ -137,17 +130,72 @@ pub fn compare(graph: &Graph, chip: Chip, simulated: &Trace, exact: &Trace) -> C
         errors.insert(name.to_owned(), error);
         if !has_overflowed && (error.is_infinite() || error > DRIFT && findings.is_empty()) {
             has_overflowed = error.is_infinite();
-            findings.push(diagnose(graph, chip, name, node, exact, error));
+            findings.push(diagnose(graph, chip, name, node, [own, exact], error));
         }
     }
     Comparison { errors, findings }
 }
 
-pub fn percent(error: f64) -> String {
-    if error.is_finite() { format!("{:.2}%", error * 100.0) } else { "an overflow".into() }
+/// The rule for an op that is off with nothing else to explain it, what happens there, and how a model can avoid it.
+fn drift_of(op: Option<Op>) -> [&'static str; 3] {
+    let [cause, fix] = match op {
+        Some(Op::Sigmoid | Op::Silu | Op::Gelu) => {
+            return [
+                "table-error",
+                "the chip's table for it is coarse",
+                "spell it through tanh or erf, whose tables are finer",
+            ];
+        }
+        Some(Op::Add | Op::Sub | Op::ReduceSum | Op::ReduceMean | Op::Cumsum) => [
+            "its terms nearly cancel, which leaves their rounding",
+            "take large offsets off before the model",
+        ],
+        Some(Op::Log | Op::ReduceLogSum) => [
+            "its operand is too small for fp16, or too near 1",
+            "stay with logarithms throughout, as log_softmax and softplus do",
+        ],
+        Some(Op::Softmax | Op::Exp | Op::Exp2 | Op::ReduceLogSumExp | Op::ScaledDotProductAttention) => [
+            "it magnifies the rounding of large scores",
+            "keep the scores small, or take their common part off first",
+        ],
+        Some(Op::Sin | Op::Cos | Op::Tan) => [
+            "fp16 has too few digits for its angle",
+            "compute the sines and cosines outside the model, or fold the angle first",
+        ],
+        Some(
+            Op::Floor
+            | Op::Ceil
+            | Op::Round
+            | Op::FloorDiv
+            | Op::Mod
+            | Op::Cast
+            | Op::Sign
+            | Op::Select
+            | Op::Gather,
+        ) => ["rounding has moved a number across a step", "compute indices and thresholds in integers"],
+        Some(Op::RealDiv | Op::Inverse | Op::Rsqrt | Op::Sqrt | Op::Pow) => {
+            ["a small operand has lost its digits", "scale the operand up, with a guard of at least 1e-4"]
+        }
+        Some(Op::LayerNorm | Op::InstanceNorm | Op::BatchNorm) => {
+            ["its input varies little around a large mean", "take the mean off before the model"]
+        }
+        Some(Op::Lstm | Op::Gru) => ["rounding adds up from step to step", "run the recurrence in fp32"],
+        Some(Op::Matmul | Op::Linear | Op::Conv | Op::ConvTranspose) => {
+            ["its products nearly cancel", "centre its input, or run this layer in fp32"]
+        }
+        _ => ["the rounding of earlier ops has added up", "run this stretch in fp32"],
+    };
+    ["fp16-drift", cause, fix]
 }
 
-fn diagnose(graph: &Graph, chip: Chip, name: &str, node: Option<&Node>, exact: &Seen, error: f64) -> Finding {
+fn diagnose(
+    graph: &Graph,
+    chip: Chip,
+    name: &str,
+    node: Option<&Node>,
+    [own, exact]: [&Seen; 2],
+    error: f64,
+) -> Finding {
     const RANGE: &str = "ane-guide, chapter 3";
     let (peak, typical, off) = (exact.peak, exact.typical(), percent(error));
     let terms = node.map_or(0.0, |node| multiply_adds(graph, node) / graph.ty(node.result()).count() as f64);
@@ -166,6 +214,10 @@ fn diagnose(graph: &Graph, chip: Chip, name: &str, node: Option<&Node>, exact: &
             rule.evidence,
         ),
         Some(rule) => (rule.id, format!("it is off by {off}"), rule.fix, rule.evidence),
+        None if own.unbounded < exact.unbounded => {
+            let message = "it gives a plain number where fp32 gives NaN or an infinity".into();
+            ("no-nan", message, "keep its operand within its domain", RANGE)
+        }
         None if error.is_infinite() && terms > 0.0 => {
             let sum = if peak < 32768.0 {
                 "a partial sum passes the limit".into()
@@ -197,11 +249,11 @@ fn diagnose(graph: &Graph, chip: Chip, name: &str, node: Option<&Node>, exact: &
             ("fp16-underflow", message, "scale its operands up", RANGE)
         }
         None => {
-            let message = format!("it drifts: it is the first op to be off by more than 1%, at {off}");
+            let [rule, cause, fix] = drift_of(node.map(|node| node.op));
             (
-                "fp16-drift",
-                message,
-                "avoid differences of nearly equal values here, or use --device cpu",
+                rule,
+                format!("it is the first op to be off by more than 1%, at {off}: {cause}"),
+                fix,
                 "`sim` beside `cpu`",
             )
         }

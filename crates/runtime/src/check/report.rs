@@ -25,6 +25,10 @@ pub struct Report {
     pub engine_flop_share: Option<f64>,
     /// Given inputs: the largest relative error among the simulator's outputs, against fp32.
     pub output_error: Option<f64>,
+    /// The number of steps that run on the host.
+    pub host_steps: usize,
+    /// The layers that stay in fp32 on the host, because fp16 would get them wrong.
+    pub kept_in_fp32: Vec<String>,
     /// The engine programs, in the order in which they run.
     pub programs: Vec<Program>,
     /// The model's layers, in an order in which they can run.
@@ -57,7 +61,7 @@ pub enum Verdict {
     RunsRewritten,
     /// Some of its ops run on the host.
     NeedsHost,
-    /// The chip refuses it, or it overflows beyond cure.
+    /// The chip refuses it, or gives wrong numbers.
     Blocked,
     /// It holds something that anekit does not implement, so it was not checked.
     Unknown,
@@ -163,6 +167,8 @@ impl Report {
             weight_streaming_ms: None,
             engine_flop_share: None,
             output_error: None,
+            host_steps: 0,
+            kept_in_fp32: Vec::new(),
             programs: Vec::new(),
             layers: Vec::new(),
             contexts: Vec::new(),

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use anekit_base::Result;
+use anekit_ir::Tensor;
 
 use super::{Device, Memory, PortLayout, lock};
 
@@ -14,12 +15,16 @@ struct Shared {
     usage: Mutex<Usage>,
     idle: Condvar,
     host_bytes: Arc<AtomicU64>,
+    /// The tensor that it was last given in fp16, and the hash of what it then held.
+    exact: Mutex<Option<(Tensor, blake3::Hash)>>,
 }
 
 #[derive(Default)]
 struct Usage {
     in_flight: usize,
     waiting: usize,
+    /// Evaluations and writes so far.
+    uses: u64,
 }
 
 /// Clones share the memory, so one program's output can be another's input.
@@ -36,6 +41,7 @@ impl Buffer {
             usage: Mutex::default(),
             idle: Condvar::new(),
             host_bytes,
+            exact: Mutex::default(),
         })))
     }
 
@@ -59,7 +65,8 @@ impl Buffer {
     }
 
     pub fn write(&self, row: usize, column: usize, count: usize, write: impl FnOnce(&mut [u8])) {
-        let (_idle, mut memory) = (self.wait_until_idle(), self.for_device_mut());
+        let (mut usage, mut memory) = (self.wait_until_idle(), self.for_device_mut());
+        usage.uses += 1;
         let span = self.counted(memory.layout().span(row, column, count));
         write(&mut memory.bytes_mut()[span]);
     }
@@ -71,7 +78,8 @@ impl Buffer {
     }
 
     pub fn write_all(&self, write: impl FnOnce(PortLayout, &mut [u8])) {
-        let (_idle, mut memory) = (self.wait_until_idle(), self.for_device_mut());
+        let (mut usage, mut memory) = (self.wait_until_idle(), self.for_device_mut());
+        usage.uses += 1;
         let layout = memory.layout();
         write(layout, &mut memory.bytes_mut()[self.counted(0..layout.byte_len())]);
     }
@@ -91,6 +99,39 @@ impl Buffer {
             to[self.counted(target.span(ours, 0, width))]
                 .copy_from_slice(&from[other.counted(source.span(theirs, 0, width))]);
         }
+    }
+
+    pub(crate) fn uses(&self) -> u64 {
+        lock(&self.0.usage).uses
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        lock(&self.0.usage).in_flight == 0
+    }
+
+    /// Keeps the tensor that its present contents stand for, with the digits and the range that they lack.
+    pub(crate) fn set_exact(&self, tensor: Option<&Tensor>) {
+        let hashed = tensor.map(|tensor| (tensor.clone(), self.hash()));
+        *lock(&self.0.exact) = hashed;
+    }
+
+    /// That tensor, without waiting to see whether it still holds.
+    pub(crate) fn last_exact(&self) -> Option<Tensor> {
+        lock(&self.0.exact).as_ref().map(|(tensor, _)| tensor.clone())
+    }
+
+    /// That tensor, unless the memory has changed since, as it may through a view.
+    pub(crate) fn exact(&self) -> Option<Tensor> {
+        let (tensor, hash) = lock(&self.0.exact).clone()?;
+        (hash == self.hash()).then_some(tensor)
+    }
+
+    fn hash(&self) -> blake3::Hash {
+        self.read_all(|layout, bytes| {
+            let mut hasher = blake3::Hasher::new();
+            (0..layout.rows).for_each(|row| _ = hasher.update(&bytes[layout.span(row, 0, layout.width)]));
+            hasher.finalize()
+        })
     }
 
     pub fn same_as(&self, other: &Self) -> bool {
@@ -119,7 +160,8 @@ impl Buffer {
     }
 
     pub(super) fn take_off(&self) {
-        lock(&self.0.usage).in_flight += 1;
+        let mut usage = lock(&self.0.usage);
+        (usage.in_flight, usage.uses) = (usage.in_flight + 1, usage.uses + 1);
     }
 
     pub(super) fn land(&self) {

@@ -18,7 +18,7 @@ use super::{
     Binding, Buffer, Compiled, Completion, Device, Fences, Memory, PortInfo, PortLayout, Program, Source,
     lock,
 };
-use crate::calibration::{GraphRecorder, Recorder};
+use crate::calibration::{Recorder, Tap};
 use crate::overflow;
 
 type Job = (Arc<Bound>, Fences, Completion);
@@ -196,7 +196,7 @@ struct Planned {
     inputs: Vec<PortInfo>,
     outputs: Vec<PortInfo>,
     peak: Option<String>,
-    recorded: Option<GraphRecorder>,
+    recorded: Option<Tap>,
 }
 
 impl Program for Planned {
@@ -228,7 +228,7 @@ impl Binding for Bound {
     fn evaluate(&self) -> Result<()> {
         let Planned { device, executable, outputs, peak, recorded, .. } = &*self.program;
         let mut observer =
-            |value, values: &[f32]| recorded.iter().for_each(|recorded| recorded.record(value, values));
+            |value, values: &[f32]| recorded.iter().for_each(|recorded| recorded(value, values));
         device.run(executable, &self.inputs, &mut observer, |machine| {
             for (info, buffer) in outputs.iter().zip(&self.outputs) {
                 // The chip's results are fp16 already. In fp32, the port is the first place to overflow.
@@ -239,7 +239,7 @@ impl Binding for Bound {
                     return Err(overflow::in_output(&info.name, value));
                 }
                 let mut memory = buffer.for_device_mut();
-                executable.store(machine, info.position, memory.layout().row_bytes, memory.bytes_mut())?;
+                executable.store(machine, info.position, memory.layout().row_bytes, memory.bytes_mut());
             }
             Ok(())
         })

@@ -110,14 +110,11 @@ mod tests {
     }
 
     #[test]
-    fn an_m5_differs_from_an_m1_in_softplus_and_round() {
-        let checks = checked(&sim("m5"), "m1");
-        let others = checks.iter().filter(|check| check.status != Status::Passed);
-        let others: Vec<_> = others.map(|check| (check.name, check.status, check.wrong)).collect();
-        assert_eq!(others, [("round", Status::Differs, false), ("softplus", Status::Differs, true)]);
-        let worst = |name| named(&checks, name).figures.as_ref().unwrap().worst.unwrap();
-        assert_eq!((worst("softplus").input.unwrap().0, worst("softplus").found.0), (11.0, 0.0));
-        assert_eq!((worst("round").input.unwrap().0, worst("round").found.0), (1024.0, 1025.0));
+    fn a_chip_without_the_cliff_of_softplus_differs_but_is_not_wrong() {
+        let checks = checked(&Processor::new(1), "m5");
+        let check = named(&checks, "softplus");
+        assert_eq!((check.status, check.wrong), (Status::Differs, false));
+        assert_eq!(check.figures.as_ref().unwrap().worst_at_limits.unwrap().expected.0, 0.0);
     }
 
     #[test]

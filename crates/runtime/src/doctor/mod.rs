@@ -21,6 +21,7 @@ pub use self::report::{
     RouteReport, Scaling, SelfTest, Status, SymbolGroup, System, Verdict,
 };
 use self::scrub::Scrubber;
+pub(crate) use self::trial::noise;
 use crate::Settings;
 use crate::cache::TemporaryCache;
 use crate::device::ane::{NeuralEngine, RECOVERING, forced_route};
@@ -184,17 +185,19 @@ mod tests {
     #[test]
     fn one_wrong_route_fails_the_engine_and_one_working_route_makes_it_usable() {
         let (suite, host) = (Suite::new().unwrap(), Processor::new(1));
-        let sim = |chip: &str| host.simulating(chip.parse().unwrap());
-        let route = |route, chip| {
-            let checks = suite.run(&sim(chip), &sim("m1"), true, &|_| ()).unwrap();
+        let sim = host.simulating("m1".parse().unwrap());
+        let route = |route| {
+            let checks = suite.run(&sim, &sim, true, &|_| ()).unwrap();
             RouteReport { route, self_test: SelfTest::Passed, reason: None, checks }
         };
-        let (verdict, summary) = conclude(&[route("client", "m1"), route("e5rt", "m5")]);
+        let mut routes = [route("client"), route("e5rt")];
+        routes[1].checks[0].wrong = true;
+        let (verdict, summary) = conclude(&routes);
         assert!(
             verdict == Verdict::WrongResults && verdict.is_failure() && summary.ends_with("through e5rt")
         );
 
-        let mut routes = [route("client", "m1"), route("e5rt", "m1")];
+        let mut routes = [route("client"), route("e5rt")];
         routes[1].checks[0].failed_to_run = true;
         assert_eq!(conclude(&routes), (Verdict::Usable, "the engine is usable through client".into()));
         routes[0].checks.iter_mut().for_each(|check| check.status = Status::Refused);

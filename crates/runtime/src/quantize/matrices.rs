@@ -16,6 +16,8 @@ const LEAST_DEPTH: usize = 16;
 
 /// Weights that a product reads, seen as a row for each output channel.
 pub struct Matrix {
+    /// The first layer that reads it.
+    pub layer: String,
     weights: Constant,
     /// Whether they are stored with a row for each input instead.
     is_turned: bool,
@@ -27,6 +29,7 @@ pub struct Matrix {
     pub is_last: bool,
 }
 
+#[derive(Clone)]
 pub struct Compressed {
     pub codes: Constant,
     pub row_scales: Option<Constant>,
@@ -49,7 +52,15 @@ impl Matrix {
         let (depth, ty) = (weights.ty().count() / rows, weights.ty());
         let is_last = graph.outputs().iter().any(|port| port.value == node.result());
         let suits = ty.dtype.is_float() && ty.rank() == rank && rows > 1 && depth >= LEAST_DEPTH;
-        suits.then_some(Self { weights, is_turned, rows, depth, input: None, is_last })
+        suits.then_some(Self {
+            layer: node.label.to_string(),
+            weights,
+            is_turned,
+            rows,
+            depth,
+            input: None,
+            is_last,
+        })
     }
 
     fn identity(&self) -> Identity {

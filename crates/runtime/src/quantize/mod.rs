@@ -1,6 +1,7 @@
 //! Compresses the weights of a module's products. It knows graphs, and no model family.
 
 mod matrices;
+mod sparing;
 mod stored;
 
 use std::collections::HashMap;
@@ -43,12 +44,7 @@ impl Quantization {
 }
 
 impl Quantizer<'_> {
-    pub fn run(&self) -> Result<Module> {
-        let matrices = matrices::find(self.module);
-        self.finish(&matrices, &self.compress(&matrices)?)
-    }
-
-    /// As [`Quantizer::run`], but only once for a `key`, which must cover the weights and the samples.
+    /// Compresses every matrix, once for a `key`, which must cover the weights and the samples.
     pub fn run_cached(&self, mut key: Key, name: &str) -> Result<Module> {
         let (matrices, Settings { cache, reporter, .. }) = (matrices::find(self.module), self.settings);
         if matrices.is_empty() {
@@ -63,12 +59,16 @@ impl Quantizer<'_> {
     }
 
     fn finish(&self, matrices: &[Matrix], compressed: &[Option<Compressed>]) -> Result<Module> {
+        self.tell_if_none(compressed);
+        matrices::replace(self.module, matrices, compressed)
+    }
+
+    fn tell_if_none(&self, compressed: &[Option<Compressed>]) {
         if compressed.iter().all(Option::is_none) {
             self.settings
                 .reporter
                 .notice("nothing was quantized: the weights are too small, or compressed already");
         }
-        matrices::replace(self.module, matrices, compressed)
     }
 
     fn compress(&self, matrices: &[Matrix]) -> Result<Vec<Option<Compressed>>> {

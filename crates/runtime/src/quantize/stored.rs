@@ -25,7 +25,7 @@ pub fn write(compressed: &[Option<Compressed>], root: &Path) -> Result<()> {
     }
     let steps = vec![Step { runs_on: Placement::Host, program: b.finish(), peak: None }];
     let function = Function { name: "weights".into(), inputs: Vec::new(), outputs: Vec::new(), steps };
-    Artifacts::new(Chip::default(), &[function], None)?.write(root)
+    Artifacts::new(Chip::default(), &[function])?.write(root)
 }
 
 /// The codes stay in the mapped file.

@@ -73,9 +73,6 @@ pub const ON_ENGINE: &[Case] = cases! { b:
     x [2, 8] => b.rsqrt(x, 3.0);
     x [2, 8] => positive(b, x).and_then(|x| b.sqrt(x));
     x [2, 8] => b.sign(x).and_then(|step| b.mul(step, x));
-    x [2, 8] => b.floor(x).and_then(|step| b.mul(step, x));
-    x [2, 8] => b.ceil(x).and_then(|step| b.mul(step, x));
-    x [2, 8] => b.round(x).and_then(|step| b.mul(step, x));
     x [2, 3, 4], a [3] => b.prelu(x, a);
     x [2, 3, 4], a [3], c [3] => b.softplus_parametric(x, a, c);
 
@@ -184,6 +181,9 @@ pub const ON_HOST: &[Case] = cases! { b:
     x [2, 8] => small(b, x).and_then(|x| b.atanh(x));
     x [2, 4], y [4] => positive(b, x).and_then(|x| b.pow(x, y));
     x [2, 4], y [] => b.linear_activation(y, 0.01, 1.0).and_then(|y| b.r#mod(x, y));
+    x [2, 8] => b.floor(x).and_then(|step| b.mul(step, x));
+    x [2, 8] => b.ceil(x).and_then(|step| b.mul(step, x));
+    x [2, 8] => b.round(x).and_then(|step| b.mul(step, x));
     x [2, 4] => { let one = b.scalar_like(x, 1.0); b.floor_div(x, one).and_then(|step| b.mul(step, x)) };
     x [3, 4], y [4] => b.greater(x, y).and_then(|cond| b.select(cond, x, y));
     x [3, 1], y [4] => { let cond = constant(b, DType::Bool, &[3, 4], &[1.0, 0.0, 0.0]); b.select(cond, x, y) };

@@ -59,7 +59,7 @@ impl Differentiated {
     fn gradients_on(&self, device: &str) -> Result<Vec<Vec<f64>>> {
         let scratch = tempfile::tempdir().unwrap();
         let settings = Settings { cache: Cache::at(scratch.path()), ..settings(device) };
-        let outputs = Model::from_graph(self.backward.clone(), false, &settings)?.run(&self.inputs)?.0;
+        let outputs = Model::from_graph(self.backward.clone(), false, &settings)?.run(&self.inputs)?.outputs;
         Ok(outputs.iter().map(|gradient| gradient.values().collect()).collect())
     }
 
@@ -70,7 +70,7 @@ impl Differentiated {
             let (mut inputs, x) = (inputs.to_vec(), &inputs[input].1);
             let moved = x.values().enumerate().map(|(at, x)| if at == element { x + nudge } else { x });
             inputs[input].1 = Tensor::from_values(x.ty().clone(), moved);
-            model.run(&inputs).unwrap().0[0].values().zip(seed.values()).map(|(y, seed)| y * seed).sum()
+            model.run(&inputs).unwrap().outputs[0].values().zip(seed.values()).map(|(y, seed)| y * seed).sum()
         };
         let of_input = |(input, (_, x)): (usize, &(String, Tensor))| {
             let slope = |at| (loss(input, at, NUDGE) - loss(input, at, -NUDGE)) / (2.0 * NUDGE);

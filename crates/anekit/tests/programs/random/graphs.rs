@@ -7,7 +7,7 @@ use anekit_ir::{Array, Builder, Graph, Rewriter, Shape, Type, Value};
 use fastrand::Rng;
 
 use super::reference::{Arrays, evaluate};
-use crate::support::{data, noise, peak};
+use crate::support::{data, peak};
 
 const EXTENTS: [usize; 12] = [1, 1, 2, 2, 3, 4, 4, 5, 6, 8, 17, 33];
 const MOST_ELEMENTS: usize = 400;
@@ -30,11 +30,15 @@ pub struct Draft {
 }
 
 impl Case {
-    /// In every other graph the inputs and weights differ widely in size.
+    /// In most graphs the inputs and weights differ widely in size: in fp32 from 1e-9 to 1e6.
     pub fn new(seed: u64) -> Result<Self> {
         let mut random = Rng::with_seed(seed);
         let dtype = if random.u8(..4) == 0 { DType::Fp16 } else { DType::Fp32 };
-        let sizes = if random.bool() { -12..=10 } else { -2..=2 };
+        let sizes = match random.u8(..3) {
+            0 => -2..=2,
+            1 if dtype == DType::Fp32 => -30..=20,
+            _ => -12..=10,
+        };
         let mut draft =
             Draft { b: Builder::new(), random, dtype, sizes, exact: Arrays::new(), pool: Vec::new() };
         let shape = draft.shape();
@@ -44,6 +48,23 @@ impl Case {
             draft.grow();
         }
         draft.finish()
+    }
+
+    /// The same graph, with each input of floats smaller or larger. Some leave an op's domain.
+    pub fn with_other_inputs(&self, seed: u64) -> Self {
+        let (mut random, mut inputs) = (Rng::with_seed(seed), self.inputs.clone());
+        for (port, input) in self.graph.inputs().iter().zip(&mut inputs) {
+            let dtype = self.graph.ty(port.value).dtype;
+            let factor = if dtype == DType::Fp16 {
+                0.3f64.powi(random.i32(0..4))
+            } else {
+                10f64.powi(random.i32(-5..=3))
+            };
+            if dtype.is_float() {
+                input.data.iter_mut().for_each(|value| *value = dtype.round(*value * factor));
+            }
+        }
+        Self { graph: self.graph.clone(), inputs }
     }
 }
 
@@ -58,8 +79,8 @@ impl Draft {
         if results().any(|value| self.b.ty(value).count() > 4 * MOST_ELEMENTS) {
             return;
         }
-        nodes.iter().for_each(|node| evaluate(&self.b, node, &mut self.exact, &mut |array, _| array));
-        let most = if self.dtype == DType::Fp16 { 3e4 } else { 1e9 };
+        nodes.iter().for_each(|node| evaluate(&self.b, node, &mut self.exact, &mut |element| element));
+        let most = if self.dtype == DType::Fp16 { 3e4 } else { 1e15 };
         let is_tame = |value: Value| self.exact[&value].data.iter().all(|element| element.abs() < most);
         if results().all(is_tame) && peak(&self.exact[&result].data) > 1.0 / most {
             self.pool.push(result);
@@ -128,7 +149,10 @@ impl Draft {
     }
 
     fn noise(&mut self, shape: &[usize]) -> Vec<f64> {
-        noise(self.random.u64(..), shape.iter().product(), 2f64.powi(self.random.i32(self.sizes.clone())))
+        let size = 2f64.powi(self.random.i32(self.sizes.clone()));
+        (0..shape.iter().product())
+            .map(|_| self.dtype.round(size * (2.0 * self.random.f64() - 1.0)))
+            .collect()
     }
 
     pub fn input(&mut self, shape: &[usize]) -> Result<Value> {

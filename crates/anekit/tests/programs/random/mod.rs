@@ -11,17 +11,16 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 
 use anekit::check::{Placement, Report, Verdict};
-use anekit::{Chip, ErrorKind, Outputs, Result};
+use anekit::{ErrorKind, Outputs, Result};
 use anekit_formats::mil::{self, WeightFiles};
 use anekit_ir::{Graph, Node, Operand, Port, Value};
 
 use self::graphs::Case;
-use self::reference::Reference;
-use crate::support::{Inputs, Program, peak, tensor, values};
+use crate::support::{Inputs, Program, distance, peak, tensor, values};
 
-const SEEDS: &str = "0..200";
+const SEEDS: &str = "0..500";
 /// Tiers differ only in speed.
-const CHIPS: [&str; 5] = ["m1", "m2", "m3", "m4", "m5"];
+const CHIPS: [&str; 6] = ["m1", "m2", "m3", "m4", "m5", "m6"];
 
 fn cases() -> impl Iterator<Item = (u64, Case, Program)> {
     let text = std::env::var("ANEKIT_SEEDS").unwrap_or(SEEDS.into());
@@ -108,7 +107,7 @@ fn disagreement(
     let refusal = program.run_as_is(&format!("sim:{}", as_is.chip), inputs).err();
     let is_refused = refusal.as_ref().is_some_and(|error| error.kind() == ErrorKind::Refused);
     let has_host_layers = rewritten.layers.iter().any(|layer| layer.placement == Placement::Host);
-    let agrees = as_is.verdict == if is_refused { Verdict::Blocked } else { Verdict::Runs }
+    let agrees = as_is.verdict == if is_refused || !as_is.ok() { Verdict::Blocked } else { Verdict::Runs }
         && refusal.is_some() == is_refused
         && match rewritten.verdict {
             Verdict::Runs => outcome.is_ok() && !has_host_layers && !is_refused,
@@ -122,48 +121,100 @@ fn disagreement(
     })
 }
 
+/// How a run is further from `exact` than it says, in its largest error or in its sum of squares.
+fn understatement(outputs: &Outputs, exact: &Outputs) -> Option<String> {
+    let Some(reported) = outputs.output_error else { return Some("it reports no error".into()) };
+    let length = |values: &mut dyn Iterator<Item = f64>| {
+        values.filter(|value| value.is_finite()).map(|value| value * value).sum::<f64>().sqrt()
+    };
+    let of_output = |(found, exact): (Vec<f64>, Vec<f64>)| {
+        let differences = &mut found.iter().zip(&exact).map(|(found, exact)| found - exact);
+        let shares = [
+            distance(&found, &exact) / peak(&exact),
+            length(differences) / length(&mut exact.iter().copied()),
+        ];
+        // Against zeros, any finite error counts as all of it.
+        let limit =
+            if peak(&exact) == 0.0 && distance(&found, &exact).is_finite() { 1.0 } else { f64::INFINITY };
+        shares.into_iter().fold(0.0, f64::max).min(limit)
+    };
+    let error = numbers(outputs).into_iter().zip(numbers(exact)).map(of_output).fold(0.0, f64::max);
+    (error > 1.001 * reported + 1e-6 || reported > 0.1)
+        .then(|| format!("it is off by {error:e}, and reports {reported:e}"))
+}
+
+#[derive(Debug, Default)]
+struct Tally {
+    runs: usize,
+    answers: usize,
+    past_2_percent: usize,
+    in_fp32: usize,
+    fp32_in_another_order: usize,
+}
+
+impl Tally {
+    /// Counts a run, and says what is wrong with it.
+    fn judge(&mut self, case: &Case, outcome: &Result<Outputs>, exact: &Result<Outputs>) -> Option<String> {
+        self.runs += 1;
+        match (outcome, exact) {
+            (Ok(outputs), Ok(exact)) => {
+                self.answers += 1;
+                self.past_2_percent += usize::from(outputs.output_error > Some(0.02));
+                self.in_fp32 += usize::from(outputs.ran_in_fp32);
+                let (fault, reported) =
+                    (understatement(outputs, exact)?, outputs.output_error.unwrap_or(0.0));
+                // The host may add in another order than `cpu`, which a sine of 1e6 shows.
+                let is_fp32_s_own =
+                    reported < 1e-6 && reference::objection(case, &numbers(outputs)).is_none();
+                self.fp32_in_another_order += usize::from(is_fp32_s_own);
+                (!is_fp32_s_own).then_some(fault)
+            }
+            (Ok(_), Err(error)) => Some(format!("it answers, but fp32 gives: {error}")),
+            (Err(error), _) if matches!(error.kind(), ErrorKind::Overflow | ErrorKind::Inexact) => None,
+            (Err(error), exact) => exact.is_ok().then(|| error.to_string()),
+        }
+    }
+}
+
 #[test]
-fn every_chip_is_right_or_fails_with_an_overflow_as_the_checker_says() {
-    let chips: [Chip; 5] = CHIPS.map(|chip| chip.parse().unwrap());
-    let (mut faults, mut count, mut sharp, mut overflows) = (Vec::new(), 0, 0, 0);
+fn no_run_is_further_from_fp32_than_it_reports_and_the_checker_agrees() {
+    let (mut faults, [mut sources, mut folders], mut on_the_engine) =
+        (Vec::new(), [(); 2].map(|()| Tally::default()), 0);
     for (seed, case, program) in cases() {
-        let (inputs, mut reference) = (inputs_of(&case), Reference::new(&case));
-        (count, sharp) = (count + 1, sharp + usize::from(reference.is_sharp()));
-        let mut objection = |outcome: &Result<Outputs>| match outcome {
-            Ok(outputs) => reference.objection(&numbers(outputs)),
-            Err(error) => Some(error.to_string()),
+        let chip = CHIPS[seed as usize % CHIPS.len()];
+        let (sim, inputs) = (format!("sim:{chip}"), inputs_of(&case));
+        let (exact, outcome) = (program.run("cpu", &inputs), program.run(&sim, &inputs));
+        let mut note = |place: &str, fault: Option<String>| {
+            faults.extend(
+                fault.map(|fault| format!("{}, {place} for {chip}: {fault}", describe(seed, &case.graph))),
+            );
         };
-        let mut own: Vec<(&str, String)> =
-            objection(&program.run("cpu", &inputs)).map(|fault| ("cpu", fault)).into_iter().collect();
+        note("cpu", exact.as_ref().ok().and_then(|exact| reference::objection(&case, &numbers(exact))));
+        note("source", sources.judge(&case, &outcome, &exact));
+
         let check = |inputs, as_is| {
-            anekit::check(&program.path, &chips, inputs, &program.options("sim").as_is(as_is))
+            anekit::check(
+                &program.path,
+                &[chip.parse().unwrap()],
+                inputs,
+                &program.options("sim").as_is(as_is),
+            )
         };
         match (check(&[], true), check(&inputs, false)) {
             (Ok(as_is), Ok(rewritten)) => {
-                for (position, chip) in CHIPS.into_iter().enumerate() {
-                    let outcome = program.run(&format!("sim:{chip}"), &inputs);
-                    let overflowed = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Overflow);
-                    if let (true, Err(error)) = (overflowed, &outcome) {
-                        println!("{}: {}", describe(seed, &case.graph), error.cause());
-                        overflows += 1;
-                    }
-                    let wrong = if overflowed { None } else { objection(&outcome) };
-                    let reports = [&as_is[position], &rewritten[position]];
-                    let faults = wrong.into_iter().chain(disagreement(&program, &inputs, reports, &outcome));
-                    own.extend(faults.map(|fault| (chip, fault)));
-                }
+                on_the_engine += usize::from(!rewritten[0].programs.is_empty());
+                note("check", disagreement(&program, &inputs, [&as_is[0], &rewritten[0]], &outcome));
             }
-            (Err(error), _) | (_, Err(error)) => own.push(("check", error.to_string())),
+            (Err(error), _) | (_, Err(error)) => note("check", Some(error.to_string())),
         }
-        if let Some((_, first)) = own.first() {
-            let places: Vec<&str> = own.iter().map(|(place, _)| *place).collect();
-            faults.push(format!("{} on {}: {first}", describe(seed, &case.graph), places.join(" ")));
-        }
+
+        let other = case.with_other_inputs(seed);
+        let (later, compiled) = (inputs_of(&other), program.compile(&sim, Some(&inputs)));
+        let outcome = compiled.and_then(|_| program.run_folder(&sim, &later));
+        note("folder", folders.judge(&other, &outcome, &program.run("cpu", &later)));
     }
-    println!(
-        "of {count} graphs, fp16 determines {sharp} within 5%, and {} overflow",
-        overflows / CHIPS.len()
-    );
+    println!("{on_the_engine} use the engine\nsources: {sources:?}\nfolders on later inputs: {folders:?}");
     assert!(faults.is_empty(), "{}", faults.join("\n"));
-    assert!(sharp >= count * 4 / 5 && overflows <= count * CHIPS.len() / 10);
+    assert!([&sources, &folders].iter().all(|tally| 100 * tally.answers >= 99 * tally.runs));
+    assert!(2 * on_the_engine > sources.runs, "being right by staying on the host is too easy");
 }

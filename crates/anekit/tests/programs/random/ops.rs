@@ -8,11 +8,13 @@ use crate::support::data;
 
 /// Real models are mostly made of these, so they come more often than the rest of their kind.
 const COMMON: [Op; 8] = [Op::Add, Op::Sub, Op::Mul, Op::Mul, Op::Maximum, Op::Relu, Op::Silu, Op::Square];
+/// What fp16 is worst at.
+const TOUCHY: [Op; 6] = [Op::Log, Op::Exp, Op::RealDiv, Op::Floor, Op::Sin, Op::Cos];
 
 impl Draft {
     /// A float that is made from `x`.
     pub fn random_op(&mut self, x: Value) -> Result<Value> {
-        match self.random.u8(..20) {
+        match self.random.u8(..25) {
             0..=2 => self.elementwise(x, &COMMON),
             3..=5 => self.elementwise(x, &of_kind(|kind| matches!(kind, Semantics::Unary(_)))),
             6 => self.elementwise(x, &of_kind(|kind| matches!(kind, Semantics::Binary(_)))),
@@ -24,7 +26,10 @@ impl Draft {
             16 => self.convolution(x),
             17 => self.image(x),
             18 => self.indexing(x),
-            _ => self.sequence(x),
+            19 => self.sequence(x),
+            20..=22 => self.elementwise(x, &TOUCHY),
+            23 => self.guarded(x),
+            _ => self.through_another_type(x),
         }
     }
 
@@ -88,6 +93,28 @@ impl Draft {
             operands.reverse();
         }
         Ok(self.b.apply(op, operands)?[0])
+    }
+
+    /// A logarithm, root or quotient of a number that is kept above a small floor.
+    fn guarded(&mut self, x: Value) -> Result<Value> {
+        let floor = self.pick(&[1e-4, 1e-6, 1e-8, 1e-10, 1e-12]);
+        let (floor, size) =
+            (self.b.scalar_like(x, floor), self.elementwise(x, &[Op::Relu, Op::Abs, Op::Square])?);
+        let safe = if self.random.bool() { self.b.add(size, floor)? } else { self.b.maximum(size, floor)? };
+        match self.random.u8(..3) {
+            0 => self.b.log(safe, 0.0),
+            1 => self.b.sqrt(safe),
+            _ => self.b.real_div(x, safe),
+        }
+    }
+
+    fn through_another_type(&mut self, x: Value) -> Result<Value> {
+        let mut other = self.b.cast(x, ["int32", "int32", "fp16", "fp32"][self.random.usize(..4)])?;
+        if self.b.ty(other).dtype == DType::Int32 && self.random.bool() {
+            let [factor, divisor] = [31.0, 1000.0].map(|number| self.b.scalar_like(other, number));
+            other = self.b.mul(other, factor).and_then(|product| self.b.r#mod(product, divisor))?;
+        }
+        self.b.cast(other, self.dtype.name())
     }
 
     /// A comparison, used as a number or to choose between two values.

@@ -156,6 +156,10 @@ fn measure_graph(mut model: Model, mut given: Vec<(String, Tensor)>, timer: &mut
     let row = timer.time_and_compare(|| {
         model.reset_state()?;
         let outputs = model.run(&given)?;
+        if outputs.ran_in_fp32 {
+            let cause = "the engine gets these inputs wrong, so only the cpu would be timed";
+            return Err(Error::invalid(cause, "give typical inputs with --input"));
+        }
         let values = outputs.tensors.iter().flat_map(|(_, tensor)| tensor.to_f32()).collect();
         Ok((values, Lap { elapsed: outputs.elapsed, runs: 1 }))
     })?;

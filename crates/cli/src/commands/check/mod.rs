@@ -15,7 +15,7 @@ use serde_json::json;
 
 pub use self::html::page as report_page;
 pub use self::text::render as report_text;
-use super::{Compute, Shapes, parse, set};
+use super::{Compute, Quantize, Shapes, Tolerance, parse, set};
 use crate::inputs;
 use crate::terminal::Terminal;
 
@@ -27,7 +27,7 @@ pub struct Check {
     /// The chips, side by side [default: this Mac's, or else m4]
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = parse::<Chip>)]
     chip: Vec<Chip>,
-    /// NAME=FILE.npy or FILE.npz: find the first op that fp16 breaks; may be repeated
+    /// NAME=FILE.npy or FILE.npz: verify the numbers, and find the op that fp16 breaks; repeat it for more samples
     #[arg(long)]
     input: Vec<String>,
     /// The function to check [default: main]
@@ -41,6 +41,10 @@ pub struct Check {
     html: Option<PathBuf>,
     #[command(flatten)]
     shapes: Shapes,
+    #[command(flatten)]
+    quantize: Quantize,
+    #[command(flatten)]
+    tolerance: Tolerance,
     #[command(flatten)]
     compute: Compute,
 }
@@ -56,7 +60,8 @@ impl Check {
             self.input.iter().map(|value| inputs::read(value, Some(""))).collect::<Result<_>>()?;
         let given: Vec<_> =
             given.iter().flatten().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
-        let reports = anekit::check(&self.model, &self.chip, &given, &self.shapes.apply(options))?;
+        let options = self.tolerance.apply(self.quantize.apply(self.shapes.apply(options)));
+        let reports = anekit::check(&self.model, &self.chip, &given, &options)?;
         let model = self.model.display().to_string();
         if let Some(path) = &self.html {
             let page = html::page(&model, &reports);

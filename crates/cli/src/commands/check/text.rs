@@ -94,13 +94,16 @@ pub fn table(reports: &[Report]) -> Vec<(&'static str, Vec<String>)> {
         ms.map(|ms| format!("~{ms:.2} ms{mark}"))
     }
     type Cell = fn(&Report) -> Option<String>;
-    let rows: [(&str, Cell); 12] = [
+    let rows: [(&str, Cell); 13] = [
         ("chip", |report| Some(report.chip.to_string())),
         ("verdict", |report| Some(word(json!(report.verdict)))),
         ("layers on the engine", |report| {
             layers(report, Placement::Engine).filter(|_| report.verdict != Verdict::Blocked)
         }),
         ("layers on the host", |report| layers(report, Placement::Host)),
+        ("layers kept in fp32", |report| {
+            Some(report.kept_in_fp32.len()).filter(|&count| count > 0).map(|count| count.to_string())
+        }),
         ("layers folded away", |report| layers(report, Placement::Folded)),
         ("layers refused", |report| layers(report, Placement::Refused)),
         // Rounded down, so that 100% means all.
@@ -173,8 +176,8 @@ pub fn render(model: &str, reports: &[Report]) -> String {
             text += &format!("\n{}\n  {}\n", report.chip, lines.join("\n  "));
         }
     }
-    if reports.iter().any(|report| !report.contexts.is_empty()) {
-        text += "\nThe numbers were not checked: compare `anekit score` on --device sim and cpu.\n";
+    if reports.iter().any(|report| !report.contexts.is_empty() && report.output_error.is_none()) {
+        text += "\nThe numbers were not checked: `anekit compile` verifies them on built-in samples.\n";
     } else if reports.iter().any(|report| report.ok() && report.output_error.is_none()) {
         text += "\nThe numbers were not checked: give --input to find overflow and drift.\n";
     }

@@ -172,12 +172,13 @@ fn files_give_the_same_however_they_were_saved() {
 }
 
 #[test]
-fn compiled_folders_need_nothing_else_and_leave_nothing_to_the_host() {
+fn compiled_folders_need_nothing_else_and_leave_only_a_reranker_s_score_to_the_host() {
     let query = &inputs("queries")[0];
     for (name, command, key) in [("old-layout", "embed", "embeddings"), ("bert-reranker", "rerank", "scores")]
     {
         let sandbox = sandbox(name);
-        assert_eq!(sandbox.succeeds("compile model -o out --chip m1 --input texts.txt")["host_steps"], 0);
+        let compiled = sandbox.succeeds("compile model -o out --chip m1 --input texts.txt");
+        assert_eq!(compiled["host_steps"], usize::from(command == "rerank"));
         let kind = |folder| model_kind(sandbox.path(folder), &sandbox.options("cpu")).unwrap();
         let wanted = if command == "embed" { ModelKind::Embedder } else { ModelKind::Reranker };
         assert_eq!([kind("model"), kind("out")], [wanted; 2]);

@@ -45,7 +45,12 @@ fn constant_of_shape(b: &mut Builder, node: &Node<'_>) -> Result<Value> {
     if fill.ty().count() != 1 {
         return Err(malformed(format!("`value` is {}, but must be one number", fill.ty())));
     }
-    generate(b, fill.dtype(), &shape, |_| fill.get(0))
+    let filled = generate(b, fill.dtype(), &shape, |_| fill.get(0))?;
+    // f64 has too few digits for the largest integers.
+    let whole = fill.integers().next().filter(|whole| fill.dtype().is_integer() && whole.abs() > 1 << 53);
+    let ty = b.ty(filled).clone();
+    Ok(whole
+        .map_or(filled, |whole| b.add_constant(Tensor::from_integers(ty.clone(), vec![whole; ty.count()]))))
 }
 
 fn range(b: &mut Builder, node: &Node<'_>) -> Result<Value> {

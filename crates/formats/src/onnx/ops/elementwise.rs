@@ -7,7 +7,6 @@ use super::{Binary, Entry, add_optional, along, attention, cast, many, one, scal
 use crate::onnx::data;
 use crate::onnx::node::{Node, refuse};
 
-const NO_WRAPPING: &str = "not from integers to 8- or 16-bit integers that may not hold them";
 const NO_BLOCKS: &str = "8-, 16- and 32-bit integers; no `block_size`";
 
 pub const OPS: &[Entry] = &[
@@ -91,9 +90,8 @@ pub const OPS: &[Entry] = &[
     }),
     one("Xor", |b, node| binary(b, node, Builder::not_equal)),
     // Conversions.
-    one("Cast", |b, node| convert(b, node, data::dtype(node.required_int("to")? as i64)?))
-        .limits(NO_WRAPPING),
-    one("CastLike", |b, node| convert(b, node, b.ty(node.input(1)?).dtype)).limits(NO_WRAPPING),
+    one("Cast", |b, node| convert(b, node, data::dtype(node.required_int("to")? as i64)?)),
+    one("CastLike", |b, node| convert(b, node, b.ty(node.input(1)?).dtype)),
     one("DequantizeLinear", dequantize).limits(NO_BLOCKS),
     one("QuantizeLinear", quantize).limits(NO_BLOCKS),
 ];
@@ -194,14 +192,7 @@ fn is_infinite(b: &mut Builder, node: &Node<'_>) -> Result<Value> {
 fn convert(b: &mut Builder, node: &Node<'_>, to: DType) -> Result<Value> {
     // These concern only float8.
     node.ignore(&["saturate", "round_mode"]);
-    let x = node.input(0)?;
-    let from = b.ty(x).dtype;
-    // ONNX wraps around where MIL saturates.
-    let fits = to.range().0 <= from.range().0 && from.range().1 <= to.range().1;
-    if from.is_integer() && to.is_integer() && to.bits() < 32 && !fits {
-        return Err(refuse(format_args!("a cast from {from} to {to}")));
-    }
-    cast(b, x, to)
+    cast(b, node.input(0)?, to)
 }
 
 /// The scale and the zero point in fp32, shaped to broadcast against the first input.

@@ -1,23 +1,38 @@
 //! Runs one function of a model or a compiled folder on named tensors.
 
+mod answer;
+mod lowering;
+
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anekit_base::{Error, ErrorKind, Event, Result};
-use anekit_compiler::{Chip, Function, PortSpec, Ranges, lower};
+use anekit_base::{Error, Result};
+use anekit_compiler::PortSpec;
 use anekit_formats::{ReadOptions, Signature, read_signature};
 use anekit_ir::{Graph, Tensor};
 
+use self::answer::{Outcome, Running};
+use self::lowering::Lowering;
+use crate::accuracy::AIM;
 use crate::device::{Devices, Source};
 use crate::folder::CompiledFolder;
-use crate::inputs::{MASKED, conform};
+use crate::guard::{Guard, Reference};
+use crate::inputs::conform;
 use crate::rounds::{Rounds, check_shareable};
-use crate::source_model::{MAIN, Ports, SourceModel, unlowered};
-use crate::{Calibration, Call, Port, Session, Settings};
+use crate::source_model::{MAIN, Ports, unlowered};
+use crate::{GuardedCall, Port, Session, Settings, Summary};
 
-/// An input this many times smaller than the one that a model was scaled for would lose precision.
-const MOST_SHRINKAGE: f32 = 16.0;
+/// What one run gave.
+pub struct Answer {
+    pub outputs: Vec<Tensor>,
+    /// On the device that answered.
+    pub elapsed: Duration,
+    /// Against fp32, if it is known.
+    pub output_error: Option<f64>,
+    /// Whether the host answered, because the engine was wrong.
+    pub ran_in_fp32: bool,
+}
 
 pub struct Model {
     origin: Origin,
@@ -40,17 +55,8 @@ struct Origin {
 struct Shaped {
     ports: Ports,
     /// `None` until a model that is scaled for its inputs has seen some.
-    rounds: Option<Rounds>,
+    running: Option<Running>,
     lowering: Option<Lowering>,
-}
-
-/// What it takes to compile a source graph again for other ranges.
-struct Lowering {
-    source: SourceModel,
-    chip: Chip,
-    calibration: Calibration,
-    /// The largest magnitude in each input that it was last scaled for.
-    sizes: Vec<f32>,
 }
 
 impl Model {
@@ -91,7 +97,7 @@ impl Model {
             return Err(Error::invalid(cause, "use `anekit embed` or `anekit rerank`"));
         }
         let devices = settings.open_devices(Some(folder.plan.chip))?;
-        let shaped = Shaped::ready(&Session::of_folder(devices.clone(), &folder)?, function.unwrap_or(MAIN))?;
+        let shaped = Shaped::of_folder(&folder, function.unwrap_or(MAIN), &devices, (as_is, settings))?;
         let is_compiled = |(name, shape): &&(String, Vec<usize>)| {
             shaped.ports.inputs.iter().any(|input| input.name == *name && input.shape == *shape)
         };
@@ -132,42 +138,33 @@ impl Model {
         &self.shaped.ports.outputs
     }
 
-    /// The outputs in order, and the time on the device. A model that was loaded from its source is
-    /// scaled for its first inputs, and again for any that overflow or are far smaller.
-    pub fn run(&mut self, given: &[(String, Tensor)]) -> Result<(Vec<Tensor>, Duration)> {
+    /// Of the present plan, with the error on its samples.
+    pub fn summary(&self) -> Summary {
+        self.shaped.running.as_ref().map(|running| running.summary.clone()).unwrap_or_default()
+    }
+
+    /// A model that was loaded from its source is compiled for its first inputs, and again for any that this
+    /// plan does not suit.
+    pub fn run(&mut self, given: &[(String, Tensor)]) -> Result<Answer> {
         let given = self.origin.signature.arrange(given);
         self.follow_shapes(&given)?;
         let inputs = conform(self.inputs(), &given, self.takes_nan())?;
-        if let Some(lowering) = &mut self.shaped.lowering
-            && let Some(position) = lowering.shrunken(&inputs)
+        let (origin, (running, mut lowering)) =
+            (&self.origin, self.shaped.started(Some(&inputs), &self.parked, &self.origin)?);
+        lowering.iter_mut().for_each(|lowering| lowering.count_call());
+        let mut outcome = running.attempt(&inputs)?;
+        if let (Outcome::Doubted(doubted), Some(lowering)) = (&outcome, &mut lowering)
+            && let Some(better) = lowering.better(running, &inputs, doubted, origin)?
         {
-            let name = &self.shaped.ports.inputs[position].name;
-            self.origin
-                .settings
-                .reporter
-                .notice(&format!("scaling the model again for the size of `{name}`"));
-            lowering.calibration = Calibration::on(&self.origin.devices.host);
-            self.unload()?;
+            *running = better;
+            outcome = running.attempt(&inputs)?;
         }
-        match (self.shaped.rounds.as_mut().map(|rounds| rounds.run(&inputs)), &self.shaped.lowering) {
-            (Some(Err(error)), Some(_)) if error.kind() == ErrorKind::Overflow => {
-                self.origin.settings.reporter.notice(&format!("scaling the model again: {}", error.cause()));
-            }
-            (Some(outcome), _) => return outcome,
-            (None, _) => {}
-        }
-        self.unload()?;
-        let lowering = self.shaped.lowering.as_mut().expect("a model without programs has its source");
-        lowering.sizes = inputs.iter().map(size).collect();
-        lowering.source.calibrate(&lowering.calibration, &inputs, &self.parked)?;
-        let rounds = lowering.compile(Some(&lowering.calibration.ranges()), &self.origin)?;
-        rounds.set_state(&self.parked)?;
-        self.shaped.rounds.insert(rounds).run(&inputs).map_err(|error| match error.kind() {
-            ErrorKind::Overflow => error.with_remedy(
-                "scaling cannot cure this; make the port fp32 if it is one, or use --device cpu",
-            ),
-            _ => error,
-        })
+        let answer = match outcome {
+            Outcome::Trusted(answer) => answer,
+            Outcome::Doubted(doubted) => running.settle(&inputs, doubted)?,
+        };
+        lowering.into_iter().for_each(|lowering| lowering.record(running, origin));
+        Ok(answer)
     }
 
     /// Reads the source again if a flexible input comes in another shape.
@@ -178,7 +175,7 @@ impl Model {
         };
         if options.shapes.iter().any(is_new) {
             let (shaped, state) = (self.origin.read(&options)?, self.state()?);
-            shaped.rounds.iter().try_for_each(|rounds| rounds.set_state(&state))?;
+            shaped.running.iter().try_for_each(|running| running.rounds.set_state(&state))?;
             (self.shaped, self.parked) = (shaped, state);
         }
         Ok(())
@@ -190,12 +187,7 @@ impl Model {
 
     /// A state that it does not name is zeros.
     pub fn state(&self) -> Result<Vec<(String, Tensor)>> {
-        self.shaped.rounds.as_ref().map_or_else(|| Ok(self.parked.clone()), Rounds::state)
-    }
-
-    fn unload(&mut self) -> Result<()> {
-        (self.parked, self.shaped.rounds) = (self.state()?, None);
-        Ok(())
+        self.shaped.running.as_ref().map_or_else(|| Ok(self.parked.clone()), |running| running.rounds.state())
     }
 
     pub fn reset_state(&mut self) -> Result<()> {
@@ -205,27 +197,23 @@ impl Model {
     /// Takes what [`Model::state`] gave.
     pub fn set_state(&mut self, state: Vec<(String, Tensor)>) -> Result<()> {
         self.parked = state;
-        self.shaped.rounds.iter().try_for_each(|rounds| rounds.set_state(&self.parked))
+        self.shaped.running.iter().try_for_each(|running| running.rounds.set_state(&self.parked))
     }
 
     /// Another call of the loaded programs, with buffers of its own but for the `shared` ones. A source
     /// that has not run yet is compiled without scaling.
-    pub fn call(&mut self, shared: &[(&str, &Port)]) -> Result<Call> {
-        let Shaped { ports, rounds, lowering } = &mut self.shaped;
-        if ports.has_state {
+    pub fn call(&mut self, shared: &[(&str, &Port)]) -> Result<GuardedCall> {
+        if self.has_state() {
             return Err(Error::unsupported(
                 "requests on a model with state are not implemented",
                 "use `Model::run`",
             ));
         }
-        if let (None, Some(lowering)) = (&rounds, lowering) {
-            lowering.sizes = vec![0.0; ports.inputs.len()];
-            *rounds = Some(lowering.compile(None, &self.origin)?);
-        }
-        let own = &rounds.as_ref().expect("a model without a source has its programs").call;
+        let (running, _) = self.shaped.started(None, &[], &self.origin)?;
+        let own = &running.rounds.call;
         shared.iter().try_for_each(|(name, given)| check_shareable(&own.port(name)?.spec, &given.spec))?;
         let buffers: Vec<_> = shared.iter().map(|(name, port)| (*name, &port.buffer)).collect();
-        own.session.load(&own.function, &buffers)
+        Ok(GuardedCall::new(own.session.load(&own.function, &buffers)?, running.guard.clone()))
     }
 
     /// Whether inputs may hold NaN.
@@ -244,45 +232,84 @@ impl Origin {
         let session = match (devices.engine.chip(), &signature.verbatim) {
             (None, _) => Session::as_is(devices.clone(), Source::Graph(Arc::new(graph)))?,
             (Some(chip), _) if !self.as_is => {
-                let (source, calibration) = (SourceModel::new(&graph)?, Calibration::on(&devices.host));
-                let lowering = Some(Lowering { source, chip, calibration, sizes: Vec::new() });
-                return Ok(Shaped { ports: Ports::of_graph(&graph), rounds: None, lowering });
+                let ports = Ports::of_graph(&graph);
+                return Ok(Shaped { ports, running: None, lowering: Some(Lowering::new(graph, chip, self)) });
             }
             (Some(_), Some(text)) => {
                 Session::as_is(devices.clone(), Source::File(text.clone(), Some(signature.function.clone())))?
             }
-            (Some(chip), None) => self.printed(chip, &[unlowered(&graph)?])?,
+            (Some(chip), None) => {
+                let name = self.path.display().to_string();
+                Session::of_lowered(devices.clone(), (chip, &[unlowered(&graph)?]), &name, &self.settings)?
+            }
         };
-        Shaped::ready(&session, MAIN)
-    }
-
-    fn printed(&self, chip: Chip, functions: &[Function<Graph>]) -> Result<Session> {
-        let name = self.path.display().to_string();
-        Session::of_lowered(self.devices.clone(), (chip, functions), &name, &self.settings)
+        let output_error = devices.engine.chip().is_none().then_some(0.0);
+        Shaped::ready(&session, MAIN, None, Summary { output_error, ..Summary::default() })
     }
 }
 
 impl Shaped {
-    fn ready(session: &Session, name: &str) -> Result<Self> {
+    fn ready(session: &Session, name: &str, guard: Option<Guard>, summary: Summary) -> Result<Self> {
         let (rounds, function) = (Rounds::load(session, name)?, session.function(name)?);
         let ports = Ports::new(function.inputs.clone(), function.outputs.clone());
-        Ok(Self { ports, rounds: Some(rounds), lowering: None })
-    }
-}
-
-impl Lowering {
-    /// An input that is far smaller than before, or that has been seen only as zeros. Unlike an
-    /// overflow, the precision that it would lose does not show in the outputs.
-    fn shrunken(&self, inputs: &[Tensor]) -> Option<usize> {
-        self.sizes.iter().zip(inputs).position(|(&before, input)| {
-            let now = size(input);
-            now > 0.0 && (before == 0.0 || now * MOST_SHRINKAGE < before)
-        })
+        let guard = guard.map(|guard| Arc::new(Mutex::new(guard)));
+        Ok(Self { ports, running: Some(Running { rounds, guard, summary }), lowering: None })
     }
 
-    fn compile(&self, ranges: Option<&Ranges>, origin: &Origin) -> Result<Rounds> {
-        origin.settings.reporter.send(Event::Working(&format!("compiling for {}", self.chip)));
-        Rounds::load(&origin.printed(self.chip, &lower(&self.source.module, self.chip, ranges)?)?, MAIN)
+    fn of_folder(
+        folder: &CompiledFolder,
+        name: &str,
+        devices: &Devices,
+        (as_is, settings): (bool, &Settings),
+    ) -> Result<Self> {
+        let session = Session::of_folder(devices.clone(), folder)?;
+        let function = session.function(name)?;
+        let (reference, assurance) = match folder.reference()? {
+            Some(reference) => {
+                (Reference::new(&devices.host, reference), folder.plan.accuracy.clone().unwrap_or_default())
+            }
+            None => (Reference::of_lowered(&devices.host, function.clone()), Default::default()),
+        };
+        let lost = assurance.reference_error.unwrap_or(0.0);
+        if lost > settings.tolerance().max(AIM) {
+            let remedy =
+                "compile the model again without --quantize, or accept that with a larger --tolerance";
+            settings
+                .check_error("the outputs of its quantized weights", lost)
+                .map_err(|error| error.with_remedy(remedy))?;
+        }
+        if devices.engine.chip().is_none() {
+            settings.tell_error("the outputs", lost);
+            let (session, output_error) = (reference.session(false)?, assurance.reference_error);
+            return Self::ready(
+                &session,
+                reference.name(),
+                None,
+                Summary { output_error, ..Summary::default() },
+            );
+        }
+        let summary = Summary::new(function.steps.iter().map(|step| step.runs_on), Some(&assurance));
+        if as_is {
+            return Self::ready(&session, name, None, Summary { output_error: None, ..summary });
+        }
+        let session = session.guarded(!reference.is_lowered());
+        Self::ready(&session, name, Some(Guard::new(assurance, reference, settings)), summary)
+    }
+
+    /// Its plan, which a source model gets now if it has none.
+    fn started(
+        &mut self,
+        inputs: Option<&[Tensor]>,
+        state: &[(String, Tensor)],
+        origin: &Origin,
+    ) -> Result<(&mut Running, Option<&mut Lowering>)> {
+        if let (None, Some(lowering)) = (&self.running, &mut self.lowering) {
+            self.running = Some(lowering.first(inputs, state, origin)?);
+        }
+        Ok((
+            self.running.as_mut().expect("a model without a source has its programs"),
+            self.lowering.as_mut(),
+        ))
     }
 }
 
@@ -293,11 +320,4 @@ fn refuse_quantization(settings: &Settings) -> Result<()> {
         Error::invalid("only a language model is quantized as it is loaded", remedy)
     };
     settings.quantization.map(refusal).map_or(Ok(()), Err)
-}
-
-/// The largest magnitude among floats that are neither infinite nor masks.
-fn size(tensor: &Tensor) -> f32 {
-    let values = if tensor.dtype().is_float() { tensor.to_f32() } else { Vec::new() };
-    let plain = values.into_iter().filter(|&value| value > MASKED && value.is_finite());
-    plain.fold(0.0, |size, value| value.abs().max(size))
 }

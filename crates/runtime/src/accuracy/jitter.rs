@@ -1,0 +1,30 @@
+//! Shows how far any arithmetic in 16 bits would move a result.
+
+use anekit_base::Result;
+use anekit_compiler::cost::multiply_adds;
+use anekit_ir::{Graph, Op, Tensor, Type, rewrite};
+
+use crate::doctor::noise;
+
+/// The graph with each product's operand moved by about a thousandth, a few of fp16's roundings.
+pub fn jittered(graph: &Graph) -> Result<Graph> {
+    rewrite(graph, |rewriter, node| {
+        let position = node
+            .inputs()
+            .position(|input| graph.constant(input).is_none() && graph.ty(input).dtype.is_float());
+        let is_product = node.op == Op::Attention || multiply_adds(graph, node) > 0.0;
+        let Some(position) = position.filter(|_| is_product) else { return Ok(None) };
+        let mut inputs: Vec<_> = node.inputs().map(|input| rewriter.get(input)).collect();
+        let (b, x) = (&mut rewriter.new, inputs[position]);
+        // The factors differ along the axis that is summed over.
+        let (rank, is_image) = (b.ty(x).rank(), matches!(node.op, Op::Conv | Op::ConvTranspose));
+        let extent = |(axis, &extent): (usize, &usize)| {
+            if is_image && axis == 1 || axis + 2 >= rank + usize::from(is_image) { extent } else { 1 }
+        };
+        let ty = Type { dtype: b.ty(x).dtype, shape: b.shape(x).iter().enumerate().map(extent).collect() };
+        let factors = (0..ty.count()).map(|at| 1.0 + noise(x.index() as u64, at) * 1.5e-3);
+        let factors = b.add_constant(Tensor::from_values(ty, factors));
+        inputs[position] = b.mul(x, factors)?;
+        Ok(Some(b.apply(node.op, node.operands_reading(&inputs))?.into_vec()))
+    })
+}

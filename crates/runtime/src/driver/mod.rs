@@ -1,0 +1,148 @@
+//! The one way from a module to a plan that is known to be right: calibrate, lower, compare with fp32, repair.
+
+mod blame;
+mod repair;
+
+use std::cell::OnceCell;
+use std::path::Path;
+use std::sync::Arc;
+
+use anekit_base::{Error, ErrorKind, Event, Result};
+use anekit_compiler::{Chip, Choices, Function, Kept, Lowered, Module, Ranges, WeightStatistics, lower_with};
+use anekit_ir::{Graph, Op, Tensor};
+
+pub use self::repair::Effort;
+use crate::accuracy::{Distance, jittered};
+use crate::device::{Devices, Processor, Source};
+use crate::folder::{Artifacts, CompiledFolder};
+use crate::{Calibration, Session, Settings};
+
+/// Runs every sample in a session of the module's functions, and gives all their results.
+pub type RunSamples<'a> = dyn Fn(&Session) -> Result<Vec<Tensor>> + 'a;
+
+pub struct Driver<'a> {
+    pub module: &'a Module,
+    /// The module with nothing changed for fp16's sake, if the host may take all of it as a last resort.
+    pub literal: Option<&'a Module>,
+    pub run_samples: &'a RunSamples<'a>,
+    /// The results to come near, if not those of the module itself in fp32.
+    pub expected: Option<&'a [Tensor]>,
+    pub chip: Chip,
+    /// What the caller has settled.
+    pub choices: Choices,
+    pub effort: Effort,
+    /// Whether a call whose peak is raised will be answered in fp32, and not fail.
+    pub is_guarded: bool,
+    /// An empty folder. The first plan is then tried from there, which keeps a copy of its weights out of memory.
+    pub folder: Option<&'a Path>,
+    pub settings: &'a Settings,
+}
+
+/// A lowering, and what came of running the samples on it.
+pub struct Attempt {
+    pub choices: Choices,
+    pub lowered: Vec<Lowered>,
+    /// The samples' results on the simulator, or why there are none.
+    pub results: Result<Vec<Tensor>>,
+    pub distance: Distance,
+    /// Whether [`Driver::folder`] holds its programs.
+    pub is_written: bool,
+}
+
+impl Attempt {
+    pub fn functions(&self) -> Vec<Function<Graph>> {
+        self.lowered.iter().map(|lowered| lowered.function.clone()).collect()
+    }
+}
+
+/// The layers with an op that stays in fp32, each once.
+pub fn kept_layers(lowered: &[Lowered]) -> Vec<&Kept> {
+    let mut seen = std::collections::HashSet::new();
+    let kept = lowered.iter().flat_map(|lowered| &lowered.kept);
+    kept.filter(|kept| kept.op != Op::Reshape && seen.insert(kept.name())).collect()
+}
+
+/// A driver with what calibration found.
+struct Bench<'a> {
+    driver: &'a Driver<'a>,
+    host: Processor,
+    ranges: Ranges,
+    expected: Vec<Tensor>,
+    jittered: OnceCell<Result<Vec<Tensor>>>,
+    weights: WeightStatistics,
+}
+
+impl Driver<'_> {
+    /// The best plan that was found. It may still be off.
+    pub fn run(&self) -> Result<Attempt> {
+        self.settings
+            .reporter
+            .send(Event::Working(&format!("compiling for {} and verifying against fp32", self.chip)));
+        let host = self.settings.processor()?;
+        let calibration = Calibration::on(&host);
+        let own = (self.run_samples)(&calibration.session(self.module))?;
+        let mut bench = Bench {
+            driver: self,
+            ranges: calibration.ranges(),
+            expected: self.expected.map_or(own, <[Tensor]>::to_vec),
+            jittered: OnceCell::new(),
+            weights: WeightStatistics::default(),
+            host,
+        };
+        let first = bench.attempt(self.choices.clone(), self.folder)?;
+        bench.repaired(first)
+    }
+}
+
+impl Bench<'_> {
+    fn attempt(&mut self, choices: Choices, folder: Option<&Path>) -> Result<Attempt> {
+        let Driver { chip, run_samples, literal, module, is_guarded, .. } = *self.driver;
+        let module = literal.filter(|_| choices.keeps_all_in_fp32).unwrap_or(module);
+        let lowered = lower_with(module, chip, Some(&self.ranges), &choices, &mut self.weights)?;
+        let devices = Devices { engine: Arc::new(self.host.simulating(chip)), host: self.host.clone() };
+        let session = match folder {
+            Some(root) => {
+                let functions: Vec<_> = lowered.iter().map(|lowered| lowered.function.clone()).collect();
+                Artifacts::new(chip, &functions)?.write(root)?;
+                Session::of_folder(devices, &CompiledFolder::open(root)?)?
+            }
+            None => Session::new(
+                devices,
+                lowered.iter().map(|lowered| in_memory(&lowered.function)).collect(),
+                None,
+            ),
+        };
+        let results = run_samples(&session.guarded(is_guarded));
+        let distance = match &results {
+            Ok(results) => Distance::between(results, &self.expected, || self.jittered()),
+            Err(error) if is_numerical(error) => Distance::UNBOUNDED,
+            Err(error) => return Err(error.clone()),
+        };
+        Ok(Attempt { choices, lowered, results, distance, is_written: folder.is_some() })
+    }
+
+    fn jittered(&self) -> Result<Vec<Tensor>> {
+        let run = || {
+            let functions = self.driver.module.functions.iter();
+            let graphs = functions.map(|(name, function)| Ok((name.clone(), jittered(function.graph())?)));
+            (self.driver.run_samples)(&Session::of_graphs(
+                Devices::only(self.host.clone()),
+                graphs.collect::<Result<Vec<_>>>()?,
+            ))
+        };
+        self.jittered.get_or_init(run).clone()
+    }
+}
+
+/// Whether wrong numbers may be the cause, given that fp32 ran. An index that they put out of range is invalid input.
+pub(crate) fn is_numerical(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Overflow | ErrorKind::InvalidInput)
+}
+
+pub(crate) fn in_memory(function: &Function<Graph>) -> Function<Source> {
+    let source = |_, step: &anekit_compiler::Step<Graph>| {
+        Ok::<_, std::convert::Infallible>(Source::Graph(Arc::new(step.program.clone())))
+    };
+    let Ok(function) = function.try_map(source);
+    function
+}
