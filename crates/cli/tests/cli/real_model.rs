@@ -111,7 +111,7 @@ fn logits_match_transformers() {
             let (agreement, mean) = (f64::from(agreed) / count as f64, total / count as f64);
             figures.record(
                 format!("{device} {name}: top-1 {:.2}%, mean KL {mean:.2e}", 100.0 * agreement),
-                mean <= limit && (name != "prose" || agreement >= 0.98),
+                mean <= limit && (name != "prose" || agreement >= 0.98 && mean <= 5e-5),
             );
         }
     }

@@ -188,5 +188,5 @@ fn every_gradient_of_a_real_model_survives_the_simulator() {
     println!(
         "loss {loss:.4} against {expected:.4}; lowest cosine {cosine:?}; largest error of length {error:?}"
     );
-    assert!((loss / expected - 1.0).abs() < 0.002 && cosine.0 >= 0.99 && error.0 < 0.05);
+    assert!((loss / expected - 1.0).abs() < 0.002 && cosine.0 >= 0.999 && error.0 < 0.05);
 }

@@ -79,9 +79,12 @@ impl Draft {
         if results().any(|value| self.b.ty(value).count() > 4 * MOST_ELEMENTS) {
             return;
         }
-        nodes.iter().for_each(|node| evaluate(&self.b, node, &mut self.exact, &mut |element| element));
+        nodes.iter().for_each(|node| evaluate(&self.b, node, &mut self.exact, &mut |element, _| element));
         let most = if self.dtype == DType::Fp16 { 3e4 } else { 1e15 };
-        let is_tame = |value: Value| self.exact[&value].data.iter().all(|element| element.abs() < most);
+        // The definitions in f64 do not wrap.
+        let limit = |value: Value| if self.b.ty(value).dtype == DType::Int32 { 2e9 } else { most };
+        let is_tame =
+            |value: Value| self.exact[&value].data.iter().all(|element| element.abs() < limit(value));
         if results().all(is_tame) && peak(&self.exact[&result].data) > 1.0 / most {
             self.pool.push(result);
         }

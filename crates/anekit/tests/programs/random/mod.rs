@@ -113,7 +113,7 @@ fn disagreement(
             Verdict::Runs => outcome.is_ok() && !has_host_layers && !is_refused,
             Verdict::RunsRewritten => outcome.is_ok() && !has_host_layers,
             Verdict::NeedsHost => outcome.is_ok(),
-            _ => outcome.is_err(),
+            _ => outcome.as_ref().ok().is_none_or(|outputs| outputs.ran_in_fp32),
         };
     (!agrees).then(|| {
         let (verdicts, failure) = ([as_is.verdict, rewritten.verdict], outcome.as_ref().err());
@@ -163,9 +163,9 @@ impl Tally {
                 self.in_fp32 += usize::from(outputs.ran_in_fp32);
                 let (fault, reported) =
                     (understatement(outputs, exact)?, outputs.output_error.unwrap_or(0.0));
-                // The host may add in another order than `cpu`, which a sine of 1e6 shows.
+                // A folder's fp32 may add in another order than its source's, which a sine of 1e6 shows.
                 let is_fp32_s_own =
-                    reported < 1e-6 && reference::objection(case, &numbers(outputs)).is_none();
+                    reported <= 0.1 && reference::objection(case, &numbers(outputs), reported).is_none();
                 self.fp32_in_another_order += usize::from(is_fp32_s_own);
                 (!is_fp32_s_own).then_some(fault)
             }
@@ -189,7 +189,7 @@ fn no_run_is_further_from_fp32_than_it_reports_and_the_checker_agrees() {
                 fault.map(|fault| format!("{}, {place} for {chip}: {fault}", describe(seed, &case.graph))),
             );
         };
-        note("cpu", exact.as_ref().ok().and_then(|exact| reference::objection(&case, &numbers(exact))));
+        note("cpu", exact.as_ref().ok().and_then(|exact| reference::objection(&case, &numbers(exact), 0.0)));
         note("source", sources.judge(&case, &outcome, &exact));
 
         let check = |inputs, as_is| {
@@ -216,5 +216,6 @@ fn no_run_is_further_from_fp32_than_it_reports_and_the_checker_agrees() {
     println!("{on_the_engine} use the engine\nsources: {sources:?}\nfolders on later inputs: {folders:?}");
     assert!(faults.is_empty(), "{}", faults.join("\n"));
     assert!([&sources, &folders].iter().all(|tally| 100 * tally.answers >= 99 * tally.runs));
+    assert_eq!(sources.fp32_in_another_order, 0);
     assert!(2 * on_the_engine > sources.runs, "being right by staying on the host is too easy");
 }

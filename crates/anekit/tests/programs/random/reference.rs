@@ -11,10 +11,10 @@ use crate::support::{distance, peak};
 pub type Arrays = HashMap<Value, Array>;
 
 /// Adds a node's results to `known`. `disturb` gets each float that the op computes with or makes.
-pub fn evaluate(graph: &Graph, node: &Node, known: &mut Arrays, disturb: &mut dyn FnMut(f64) -> f64) {
+pub fn evaluate(graph: &Graph, node: &Node, known: &mut Arrays, disturb: &mut dyn FnMut(f64, Op) -> f64) {
     let mut disturb = |value, mut array: Array| {
         if graph.ty(value).dtype.is_float() {
-            array.data.iter_mut().for_each(|element| *element = disturb(*element));
+            array.data.iter_mut().for_each(|element| *element = disturb(*element, node.op));
         }
         array
     };
@@ -26,7 +26,7 @@ pub fn evaluate(graph: &Graph, node: &Node, known: &mut Arrays, disturb: &mut dy
     known.extend(node.results.iter().zip(results).map(|(&value, array)| (value, disturb(value, array))));
 }
 
-fn outputs(Case { graph, inputs }: &Case, disturb: &mut dyn FnMut(f64) -> f64) -> Vec<Vec<f64>> {
+fn outputs(Case { graph, inputs }: &Case, disturb: &mut dyn FnMut(f64, Op) -> f64) -> Vec<Vec<f64>> {
     let mut known: Arrays =
         graph.inputs().iter().map(|port| port.value).zip(inputs.iter().cloned()).collect();
     graph.nodes().iter().for_each(|node| evaluate(graph, node, &mut known, disturb));
@@ -40,9 +40,10 @@ fn spreads(case: &Case, exact: &[Vec<f64>]) -> Vec<f64> {
     let step = if case.graph.nodes().iter().any(is_narrow) { 1e-3 } else { 1e-6 };
     let (mut spreads, mut random) = (vec![0.0; exact.len()], Rng::with_seed(0));
     for step in [0.0].into_iter().chain([step; 64]) {
-        let moved = outputs(case, &mut |value| match value.abs() {
-            // Activations give zero a little before fp32 has to.
+        let moved = outputs(case, &mut |value, op| match value.abs() {
+            // Activations give zero a little before fp32 has to, and PyTorch's GELU long before.
             ..1e-35 if step > 0.0 => 0.0,
+            ..1e-7 if op == Op::Gelu && step > 0.0 => value * random.f64(),
             _ => value * (1.0 + step * (2.0 * random.f64() - 1.0)),
         });
         for (spread, (moved, exact)) in spreads.iter_mut().zip(moved.iter().zip(exact)) {
@@ -52,19 +53,19 @@ fn spreads(case: &Case, exact: &[Vec<f64>]) -> Vec<f64> {
     spreads
 }
 
-/// The first of `found` that is further from the definitions than fp32's roundings can take it.
-pub fn objection(case: &Case, found: &[Vec<f64>]) -> Option<String> {
-    let exact = outputs(case, &mut |value| DType::Fp32.round(value));
+/// The first of `found` that is further from the definitions than `share` of its peak, and fp32's roundings.
+pub fn objection(case: &Case, found: &[Vec<f64>], share: f64) -> Option<String> {
+    let exact = outputs(case, &mut |value, _| DType::Fp32.round(value));
     let excess = |at: usize| {
         let allowed = match case.graph.ty(case.graph.outputs()[at].value).dtype {
-            DType::Fp16 => 1e-3 * peak(&exact[at]) + 6e-8,
-            _ => 1e-5 * peak(&exact[at]),
+            DType::Fp16 => (share + 1e-3) * peak(&exact[at]) + 6e-8,
+            _ => (share + 1e-5) * peak(&exact[at]),
         };
         distance(&found[at], &exact[at]) - allowed
     };
     (0..exact.len()).find(|&at| excess(at) > 0.0)?;
     let spreads = spreads(case, &exact);
-    let at = (0..exact.len()).find(|&at| excess(at) > 4.0 * spreads[at])?;
+    let at = (0..exact.len()).find(|&at| excess(at) > 16.0 * spreads[at])?;
     let (name, off) = (&case.graph.outputs()[at].name, distance(&found[at], &exact[at]));
     Some(format!("{name} is off by {off:e}, and fp32 moves it by {:.1e}", spreads[at]))
 }

@@ -17,12 +17,10 @@ fn minilm_embeds_and_ranks_as_the_reference_does() {
     let figures = report(&command.output().unwrap());
     println!("{figures}");
     for key in ["lowest_cosine", "lowest_cosine_with_padding"] {
-        assert!(figures[EMBEDDER][key].as_f64().unwrap() >= 0.999, "{key}");
+        assert!(figures[EMBEDDER][key].as_f64().unwrap() >= 0.9999, "{key}");
     }
     assert!(figures[EMBEDDER]["truncated"].as_u64().unwrap() > 0);
     assert_eq!(figures[RERANKER]["swapped_pairs"], 0);
-    // The engine's results are fp16, whose step near a score of 11 is 1/128.
-    let ties = figures[RERANKER]["tied_gaps"].as_array().unwrap();
-    assert!(ties.iter().all(|gap| gap.as_f64().unwrap() < 1.0 / 128.0));
+    assert_eq!(figures[RERANKER]["tied_gaps"].as_array().unwrap().len(), 0);
     assert!(figures[RERANKER]["largest_error"].as_f64().unwrap() < 0.05);
 }
