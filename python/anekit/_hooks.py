@@ -26,7 +26,8 @@ def exception(name: str, cause: str, remedy: str) -> object:
         return f"`shapes={ {flag[1]: shape} }`, or give example inputs"
 
     remedy = re.sub(r"`--shape (\S+)=([0-9]+(?:x[0-9]+)*)`", keyword, remedy)
-    return getattr(errors, name)(cause, remedy.replace("--device cpu", 'device="cpu"'))
+    remedy = re.sub(r"--(tolerance|quantize)\b", r"`\1`", remedy.replace("--device cpu", 'device="cpu"'))
+    return getattr(errors, name)(cause, remedy)
 
 
 def report(is_notice: bool, text: str) -> None:

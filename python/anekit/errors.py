@@ -4,6 +4,7 @@ __all__ = [
     "AnekitError",
     "DeviceError",
     "DeviceTimeoutError",
+    "InexactError",
     "InternalError",
     "InvalidInputError",
     "NetworkError",
@@ -37,6 +38,10 @@ class RefusedError(AnekitError):
 
 class RangeError(AnekitError, OverflowError):
     """A value outgrew the chip's number range."""
+
+
+class InexactError(AnekitError):
+    """The results are further from fp32's than the tolerance allows."""
 
 
 class DeviceError(AnekitError):

@@ -61,6 +61,21 @@ class Model:
         """What `predict` gives."""
         return _ports(self._native.outputs())
 
+    @property
+    def output_error(self) -> float | None:
+        """How far the last prediction is from fp32, or the last one that was compared. None if unknown."""
+        return self._native.accuracy()[0]
+
+    @property
+    def host_steps(self) -> int:
+        """How many steps run on the host, once the model is compiled."""
+        return self._native.accuracy()[1]
+
+    @property
+    def kept_in_fp32(self) -> list[str]:
+        """The layers that stay on the host because fp16 would get them wrong."""
+        return self._native.accuracy()[2]
+
     @overload
     def predict(self, data: Mapping[str, Any], state: State | None = None) -> dict[str, Array]: ...
 
@@ -73,8 +88,8 @@ class Model:
         """Runs the model on a dict of arrays by input name, or on each of a list of such dicts.
 
         An image input also takes a PIL image of its size. A stateful model needs a `state`, which the
-        run updates. The first call compiles the model, scaled for those inputs; so does a later one
-        whose inputs have a new shape, overflow, or are far smaller.
+        run updates. The first call compiles the model and verifies it against fp32. A later one whose
+        inputs the engine would get wrong compiles it again, or runs in fp32.
         """
         if state is not None and getattr(state, "_model", None) is not self._native:
             raise InvalidInputError("the state is not one of this model's", "get one from `make_state()`")
@@ -123,6 +138,7 @@ def load(
     function: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     threads: int | None = None,
+    tolerance: float | None = None,
 ) -> Model:
     """Loads a `.mlpackage`, `.mlmodelc`, `.mil` or `.onnx`, a compiled folder, or a torch module.
 
@@ -131,17 +147,24 @@ def load(
         example_inputs: What a torch module is called with, to export it. For a file, arrays by name: the
             shapes that flexible inputs start with, if the model has no default.
         device: `auto`, `ane`, `cpu`, `sim` or `sim:CHIP`.
-        as_is: Hand the program to the device with no rewriting, scaling or watch for overflow.
+        as_is: Hand the program to the device with no rewriting, scaling or verifying.
         function: Of a model with several, the one to run.
         shapes: Fixes flexible inputs, by name. Otherwise they follow the data.
         threads: For work on the processor; by default, all cores.
+        tolerance: The largest error against fp32 that is accepted; by default 0.1.
     """
     if not (example_inputs is None or isinstance(example_inputs, Mapping) or is_torch_module(model)):
         raise InvalidInputError(
             "the example inputs are not a dict", "give arrays by name, and a device with `device=`"
         )
-    fixed = list((shapes or {}).items())
-    settings = {"device": device, "as_is": as_is, "function": function, "threads": threads, "shapes": fixed}
+    settings = {
+        "device": device,
+        "as_is": as_is,
+        "function": function,
+        "threads": threads,
+        "shapes": list((shapes or {}).items()),
+        "tolerance": tolerance,
+    }
     with ExitStack() as files:
         path, example = files.enter_context(on_disk(model, example_inputs))
         loaded = Model(interruptibly(lambda: _native.Model(path, example, settings)))

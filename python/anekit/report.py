@@ -35,6 +35,8 @@ class Report:
         estimate_ms: The estimated time on the engine, without steps on the host; None if nothing runs there.
         estimate_with_copies_ms: The same, with inputs copied in and outputs copied out.
         output_error: Given inputs, the largest relative error among the simulator's outputs, against fp32.
+        host_steps: How many steps run on the host.
+        kept_in_fp32: The layers that stay on the host because fp16 would get them wrong.
     """
 
     ok: bool
@@ -44,6 +46,8 @@ class Report:
     estimate_ms: float | None
     estimate_with_copies_ms: float | None
     output_error: float | None
+    host_steps: int
+    kept_in_fp32: list[str]
     _json: str = field(compare=False)
     _text: str = field(compare=False)
     _page: str = field(compare=False)
@@ -72,22 +76,36 @@ def check(
     as_is: bool = False,
     function: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    quantize: str | None = None,
+    tolerance: float | None = None,
 ) -> Report:
     """Says whether a model runs on a chip, why not, and how fast it may be. It needs no Mac.
 
     Args:
         model: What `anekit.load` takes, or a language model's Hub id or folder.
         inputs: Arrays by name, or the only one. With them the simulator runs beside fp32, and the report
-            names the first op that overflows, underflows or drifts. A torch module needs them.
+            names the first op that overflows, underflows or drifts. A torch module needs them. For a file,
+            a list of dicts gives several samples.
         chip: `m1` to `m6`, with `-pro`, `-max` or `-ultra`; by default this Mac's, or else m4.
         as_is: Check the program as it is written, with no rewriting or scaling.
         function: Of a model with several, the one to check.
         shapes: Fixes flexible inputs, by name.
+        quantize: Check it with `int8` or `int4` weights.
+        tolerance: The largest error against fp32 that passes; by default 0.1.
     """
-    settings = {"as_is": as_is, "function": function, "shapes": list((shapes or {}).items())}
-    with on_disk(model, inputs) as (path, arrays):
+    settings = {
+        "as_is": as_is,
+        "function": function,
+        "shapes": list((shapes or {}).items()),
+        "quantize": quantize,
+        "tolerance": tolerance,
+    }
+    is_several = isinstance(inputs, list) and bool(inputs) and all(isinstance(one, Mapping) for one in inputs)
+    first, *others = inputs if is_several and not is_torch_module(model) else [inputs]
+    with on_disk(model, first) as (path, arrays):
         title = type(model).__name__ if is_torch_module(model) else path
-        ok, as_json, text, page = interruptibly(lambda: _native.check(path, title, arrays, chip, settings))
+        samples = [arrays, *map(dict, others)]
+        ok, as_json, text, page = interruptibly(lambda: _native.check(path, title, samples, chip, settings))
     found = json.loads(as_json)
     return Report(
         ok,
@@ -97,6 +115,8 @@ def check(
         found["estimate_ms"],
         found["estimate_with_copies_ms"],
         found["output_error"],
+        found["host_steps"],
+        found["kept_in_fp32"],
         as_json,
         text,
         page,

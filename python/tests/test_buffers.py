@@ -50,13 +50,17 @@ def test_queued_runs_share_buffers_in_order(mil):
     assert_array_equal(chain[-1]["y"].view(), 16 * X)
 
 
-def test_a_future_holds_the_failure():
-    graph = anekit._native.Graph()
-    x = ("value", graph.input("x", "float32", [4, 4]))
-    graph.output("y", graph.op("matmul", {"x": x, "y": x})[0])
-    request = anekit.Model.from_graph(graph, "sim").request()
-    request["x"].view()[...] = 1000
+def test_a_future_holds_the_failure(mil):
+    request = anekit.load(mil(), device="sim").request()
+    request["x"].view()[...] = 40000
     assert isinstance(request.submit().exception(), RangeError)
+
+
+def test_a_result_beyond_the_engine_s_range_can_be_read(mil):
+    request = anekit.load(mil(dtype="fp32"), device="sim").request()
+    request["x"].view()[...] = 40000
+    request.submit().result()
+    assert_array_equal(request["y"].read(), 80000)
 
 
 def test_a_scaled_buffer_is_not_mistaken_for_its_values(mil):

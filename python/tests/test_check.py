@@ -49,3 +49,17 @@ def test_names_stay_text_in_a_notebook(mil):
     frame = anekit.check(path.rename(path.with_name('"><b>bold.mil')))._repr_html_()
     page = html.unescape(frame.split('srcdoc="')[1].split('"')[0])
     assert "&lt;b&gt;bold.mil" in page and "<b>bold" not in page and "<svg" in page
+
+
+def test_the_worst_of_several_samples_counts_and_the_tolerance_decides(mil):
+    path, tame = mil("exp(x = x)", shape=(4,), dtype="fp32"), np.zeros(4)
+    samples = [{"x": tame}, {"x": tame + 7}]
+    errors = [anekit.check(path, given).output_error for given in (samples[0], samples)]
+    assert errors[0] == 0 and 0.001 < errors[1] < 0.01
+    assert anekit.check(path, samples, tolerance=0.001).verdict == "blocked"
+
+    model = anekit.load(path, device="sim")
+    model.predict(samples[1])
+    assert (model.output_error, model.host_steps, model.kept_in_fp32) == (errors[1], 0, [])
+    with pytest.raises(anekit.errors.InexactError, match="a larger `tolerance`"):
+        anekit.load(path, device="sim", tolerance=0.001).predict(samples[1])

@@ -121,8 +121,8 @@ def test_what_cannot_be_traced_is_refused_by_name(code):
 @pytest.mark.parametrize(
     ("function", "x", "message"),
     [
-        (lambda x: x + 1, np.array([2**24 + 1]), "an array has an integer"),
-        (lambda x: x * x > 0, np.array([65536]), r"2\^24"),
+        (lambda x: x + 1, np.array([2**63], np.uint64), "an array has an integer"),
+        (lambda x: x * x > 0, np.array([65536], np.int32), "the range of int32"),
         (lambda x: x + x, np.array([200], np.uint8), "0 to 255"),
         (lambda x: x.astype(np.uint8), np.array([-1]), "astype"),
         (lambda x: x + 1, np.array([1e300]), "float32's range"),
@@ -167,8 +167,17 @@ def test_what_numpy_gives_as_nan_is_no_number_on_the_simulator(code):
 
     with np.errstate(all="ignore"):
         expected = function(X)
-    with pytest.warns(RuntimeWarning, match="ran on the cpu"):
+    with pytest.warns(RuntimeWarning, match="invalid value"):
         assert_allclose(anekit.jit(function, device="sim")(X), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_large_integers_are_exact(device):
+    def mixed(ids):
+        return (ids * 2654435761 + ids.sum()) % 1000 + ids // 7
+
+    ids = np.array([50257, -(2**24) - 1, 2**40 + 3])
+    assert anekit.jit(mixed, device=device)(ids).tolist() == mixed(ids).tolist()
 
 
 def test_an_escaped_array_is_refused():

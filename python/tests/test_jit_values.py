@@ -75,7 +75,7 @@ def assert_close(found, expected, tolerance, label=""):
         np.testing.assert_array_equal(found, expected, err_msg=label)
 
 
-@pytest.mark.filterwarnings("error:.*ran on the cpu")
+@pytest.mark.filterwarnings("error:invalid value. a result")
 @pytest.mark.parametrize("device", TOLERANCES)
 @pytest.mark.parametrize("case", CASES)
 def test_values_are_numpys(case, device):

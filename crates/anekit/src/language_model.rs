@@ -75,4 +75,9 @@ impl LanguageModel {
     pub fn score(&mut self, tokens: &[u32], mut on_logits: impl FnMut(&[f32])) -> Result<Score> {
         self.0.score(tokens, &mut on_logits)
     }
+
+    /// As [`LanguageModel::score`], without the logits. For GPT-2 that saves a pass on the processor.
+    pub fn perplexity(&mut self, tokens: &[u32]) -> Result<f64> {
+        Ok(self.0.score_up_to_offsets(tokens, &mut |_| ())?.perplexity)
+    }
 }

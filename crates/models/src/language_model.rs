@@ -5,7 +5,7 @@ use std::path::Path;
 use anekit_base::{Error, Result};
 use anekit_runtime::device::Devices;
 use anekit_runtime::folder::CompiledFolder;
-use anekit_runtime::{Session, Settings};
+use anekit_runtime::{DeviceChoice, Session, Settings};
 use anekit_text::{GenerationDefaults, Tokenizer};
 use serde::Deserialize;
 
@@ -22,6 +22,8 @@ pub struct LanguageModel {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) defaults: GenerationDefaults,
     pub(crate) context: usize,
+    /// Loads the model on `cpu`, if a chip cannot give the mean of its logits.
+    in_fp32: Option<Box<dyn Fn() -> Result<Self> + Send>>,
 }
 
 /// How well a model predicts a text.
@@ -36,7 +38,7 @@ impl LanguageModel {
     /// `model` is a Hub id, a checkpoint folder or a compiled folder.
     pub fn load(
         model: &Path,
-        adapter: Option<&Path>,
+        adapter_path: Option<&Path>,
         context: Option<usize>,
         settings: &Settings,
     ) -> Result<Self> {
@@ -47,7 +49,7 @@ impl LanguageModel {
                 "give --quantize to `anekit compile`, or name the model that it was compiled from",
             ));
         }
-        let adapter = open_adapter(adapter, model, settings)?;
+        let adapter = open_adapter(adapter_path, model, settings)?;
         let devices = settings.open_devices(compiled.as_ref().map(|compiled| compiled.plan.chip))?;
         let folder = source::locate(model, &settings.reporter)?;
         // What is wrong with a model or a setting is said before the slow work of compiling.
@@ -62,6 +64,7 @@ impl LanguageModel {
                 format!("this model takes from 1 to {limit}"),
             ));
         }
+        let on_a_chip = devices.engine.chip().is_some();
         let (tokenizer, mut defaults) = (Tokenizer::open(&folder)?, GenerationDefaults::open(&folder)?);
         defaults.end_ids.extend(tokenizer.eos_id());
 
@@ -91,7 +94,11 @@ impl LanguageModel {
                 )?
             }
         };
-        Ok(Self { decoder, tokenizer, defaults, context })
+        let (model, adapter) = (model.to_owned(), adapter_path.map(Path::to_owned));
+        let settings = Settings { device: DeviceChoice::Cpu, ..settings.clone() };
+        let in_fp32 = move || Self::load(&model, adapter.as_deref(), Some(context), &settings);
+        let in_fp32 = (on_a_chip && decoder.spec().centres_logits).then(|| Box::new(in_fp32) as _);
+        Ok(Self { decoder, tokenizer, defaults, context, in_fp32 })
     }
 
     pub fn device(&self) -> String {
@@ -112,6 +119,22 @@ impl LanguageModel {
 
     /// Shows `visit` the logits that follow each token.
     pub fn score(&mut self, tokens: &[u32], visit: &mut dyn FnMut(&[f32])) -> Result<Score> {
+        let Some(in_fp32) = &self.in_fp32 else { return self.score_up_to_offsets(tokens, visit) };
+        // At some positions one rounding to fp16, in any early layer, moves all of GPT-2's logits by 20.
+        let mean = |row: &[f32]| row.iter().copied().map(f64::from).sum::<f64>() / row.len() as f64;
+        let mut means = Vec::new();
+        in_fp32()?.score(tokens, &mut |row| means.push(mean(row)))?;
+        let (mut means, mut moved) = (means.into_iter(), Vec::new());
+        self.score_up_to_offsets(tokens, &mut |row| {
+            let offset = (means.next().expect("both saw the same tokens") - mean(row)) as f32;
+            moved.clear();
+            moved.extend(row.iter().map(|logit| logit + offset));
+            visit(&moved);
+        })
+    }
+
+    /// As [`Self::score`], but a row of logits may be off by a constant, which changes no probability.
+    pub fn score_up_to_offsets(&mut self, tokens: &[u32], visit: &mut dyn FnMut(&[f32])) -> Result<Score> {
         if tokens.len() < 2 {
             return Err(Error::invalid(
                 format!("the text has {} token(s), and scoring takes 2", tokens.len()),

@@ -21,12 +21,13 @@ fn chip_named(name: Option<&str>) -> Result<Chip> {
 pub fn check(
     path: PathBuf,
     title: &str,
-    inputs: &Bound<'_, PyDict>,
+    samples: Vec<Bound<'_, PyDict>>,
     chip: Option<&str>,
     settings: &Bound<'_, PyDict>,
 ) -> PyResult<(bool, String, String, String)> {
-    let (given, options) = (to_tensors(inputs)?, options(settings)?);
-    detached(inputs.py(), || {
+    let given = samples.iter().map(to_tensors).collect::<PyResult<Vec<_>>>()?.concat();
+    let options = options(settings)?;
+    detached(settings.py(), || {
         let given: Vec<_> = given.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
         let reports = anekit::check(path, &[chip_named(chip)?], &given, &options)?;
         let (text, page) =

@@ -31,7 +31,8 @@ impl State {
 
 #[pyclass(frozen, module = "anekit._native")]
 pub struct Model {
-    loaded: Mutex<Loaded>,
+    /// Python aligns an object to 16 bytes, and a model needs more.
+    loaded: Mutex<Box<Loaded>>,
     #[pyo3(get)]
     device: String,
     #[pyo3(get)]
@@ -42,6 +43,7 @@ struct Loaded {
     model: anekit::Model,
     /// The state that is on the device. It is copied out only when another takes its place.
     resident: Parked,
+    output_error: Option<f64>,
 }
 
 impl Loaded {
@@ -58,7 +60,8 @@ impl Loaded {
 impl From<anekit::Model> for Model {
     fn from(model: anekit::Model) -> Self {
         let (device, has_state) = (model.device(), model.has_state());
-        Self { loaded: Mutex::new(Loaded { model, resident: Parked::default() }), device, has_state }
+        let loaded = Loaded { model, resident: Parked::default(), output_error: None };
+        Self { loaded: Mutex::new(loaded.into()), device, has_state }
     }
 }
 
@@ -84,6 +87,14 @@ impl Model {
         detached(py, || Ok(described(lock(&self.loaded).model.outputs())))
     }
 
+    /// The last call's error, the number of host steps, and the layers that stay in fp32.
+    fn accuracy(&self, py: Python<'_>) -> PyResult<(Option<f64>, usize, Vec<String>)> {
+        detached(py, || {
+            let loaded = lock(&self.loaded);
+            Ok((loaded.output_error, loaded.model.host_steps(), loaded.model.kept_in_fp32()))
+        })
+    }
+
     fn predict<'py>(
         &self,
         data: &Bound<'py, PyDict>,
@@ -100,7 +111,7 @@ impl Model {
                 }
                 None => {}
             }
-            loaded.model.run(&inputs)
+            loaded.model.run(&inputs).inspect(|outputs| loaded.output_error = outputs.output_error)
         })?;
         let arrays = PyDict::new(py);
         for (name, tensor) in &outputs.tensors {

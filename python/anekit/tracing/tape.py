@@ -11,9 +11,7 @@ from ..errors import InvalidInputError, UnsupportedError
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-# The host holds integers in fp32, which is exact below this.
-INTEGER_LIMIT = 2**24
-_STORAGE = {"f": "float32", "i": "int32", "u": "int32", "b": "bool"}
+_STORAGE = {"f": "float32", "i": "int64", "u": "int64", "b": "bool"}
 
 
 class Node(NamedTuple):
@@ -63,7 +61,7 @@ def stored(array: Array) -> Array:
     target = storage(array.dtype)
     if array.size == 0:
         raise refusal(f"an empty array of shape {array.shape}", "handle that case outside the function")
-    if target == "int32":
+    if target == "int64":
         check_integers(array, "an array", array.dtype)
     try:
         with np.errstate(over="raise", under="ignore"):
@@ -74,7 +72,7 @@ def stored(array: Array) -> Array:
 
 def check_integers(array: Array, source: str, dtype: np.dtype[Any]) -> None:
     limits = np.iinfo(dtype)
-    low, high = max(limits.min, 1 - INTEGER_LIMIT), min(limits.max, INTEGER_LIMIT - 1)
+    low, high = limits.min, min(limits.max, np.iinfo(np.int64).max)
     if int(array.min()) < low or int(array.max()) > high:
         raise InvalidInputError(
             f"{source} has an integer outside {low} to {high}, the range of {dtype} under jit", "use floats"

@@ -220,7 +220,7 @@ def record(op: str, result_shape: Shape, result_dtype: Any, /, **operands: Any) 
 
 
 def in_range(x: Tracer, source: str) -> Tracer:
-    """Has each run check an integer result, which numpy would wrap or hold with more bits."""
+    """Has each run check an integer result, which has 64 bits here and may have fewer in numpy."""
     if x.dtype.kind in "iu":
         x.tape.integers.append((x.position, source, x.dtype))
     return x
@@ -238,7 +238,7 @@ def cast(value: Any, dtype: Any, *, copy: bool = True) -> Tracer:
     elif dtype.kind == "b":
         result = record("not_equal", value.shape, dtype, x=value, y=cast(0, value.dtype))
     else:
-        target = "fp32" if dtype.kind == "f" else "int32"
+        target = "fp32" if dtype.kind == "f" else "int64"
         result = record("cast", value.shape, dtype, x=value, dtype=target)
     return result if np.can_cast(value.dtype, dtype) else in_range(result, "the result of astype")
 

@@ -9,7 +9,7 @@ use anekit_formats::onnx;
 use anekit_ir::Graph;
 use tempfile::TempDir;
 
-use crate::support::{Program, assert_close, entries, path_from_environment, values};
+use crate::support::{Program, assert_close, distance, entries, first, path_from_environment, peak, values};
 
 fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
@@ -229,6 +229,30 @@ fn seven_architectures_from_both_exporters_match_pytorch() {
                 );
             }
         }
+    }
+}
+
+#[test]
+#[ignore = "downloads five models, and needs ANEKIT_PYTHON"]
+fn pretrained_models_stay_on_the_engine_and_a_log_mel_is_right_at_any_volume() {
+    let (_folder, models) = generate("pretrained_onnx.py", &[]);
+    assert_eq!(models.len(), 7);
+    for path in &models {
+        let (program, name) = (Program::at(path), path.file_prefix().unwrap().to_str().unwrap());
+        let (inputs, expected) = (arrays(path, "inputs").unwrap(), arrays(path, "outputs").unwrap());
+        let options = program.options("sim").threads(2).shaped_for(path, &inputs).unwrap();
+        let outputs = Model::load(path, &options).unwrap().run(&inputs).unwrap();
+        let (expected, reported) = (values(&expected[0].1), outputs.output_error.unwrap());
+        let off = distance(&first(&outputs), &expected) / peak(&expected);
+        println!("{name}: off by {off:.1e} of its peak, and reports {reported:.1e}");
+        assert!(off <= reported + 1e-4 && !outputs.ran_in_fp32);
+        if name.starts_with("mel") {
+            assert!(off < 1e-3);
+            continue;
+        }
+        let inputs: Vec<_> = inputs.iter().map(|(name, given)| (name.as_str(), given.clone())).collect();
+        let report = anekit::check(path, &[Default::default()], &inputs, &options).unwrap().remove(0);
+        assert_eq!((report.programs.len(), report.engine_flop_share), (1, Some(1.0)), "{name}");
     }
 }
 

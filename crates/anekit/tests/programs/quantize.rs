@@ -144,3 +144,23 @@ fn weights_that_arrive_compressed_stay_so_and_are_scaled() {
         }
     }
 }
+
+#[test]
+fn a_layer_that_int8_would_ruin_keeps_its_weights() {
+    // One huge weight in each row meets an input of zero, and leaves the others no codes.
+    let spiky = |(at, w): (usize, f64)| if at % DEPTH == 0 { 500.0 } else { w };
+    let sensitive: Vec<f64> = random(1, DEPTH * DEPTH, 0.25).into_iter().enumerate().map(spiky).collect();
+    let (plain, mut x) = (random(2, DEPTH * WIDTH, 0.25), random(3, ROWS * DEPTH, 1.0));
+    x.iter_mut().step_by(DEPTH).for_each(|first| *first = 0.0);
+    let rows = tensor(DType::Fp16, &[ROWS, DEPTH], &x);
+    let program = Program::build(&[("x", rows.clone())], |b, x| {
+        let w = b.add_constant(values(DType::Fp16, &[DEPTH, DEPTH], &sensitive));
+        let hidden = b.label("sensitive").linear(x[0], w, None)?;
+        let w = b.add_constant(values(DType::Fp16, &[WIDTH, DEPTH], &plain));
+        b.label("plain").linear(hidden, w, None)
+    });
+    let expected = product(&product(&x, &sensitive), &plain);
+    let [blind, informed] =
+        [false, true].map(|sampled| quantized(&program, &rows, &expected, Quantization::Int8, sampled).0);
+    assert!(blind > 0.5 && informed < 0.01, "{blind} and {informed}");
+}

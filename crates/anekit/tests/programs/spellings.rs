@@ -34,7 +34,7 @@ fn on_the_engine(program: &Program, inputs: &Inputs<'_>) -> Vec<f64> {
 
 #[test]
 fn each_activation_and_its_gradient_is_closer_than_the_chip_s_own_op() {
-    let x: Vec<f64> = (-1024..1024).map(|step| f64::from(step) / 64.0).collect();
+    let x: Vec<f64> = (-1024..1024).map(|step| f64::from(step) / 64.0).cycle().take(8192).collect();
     let inputs: [(_, Tensor); 1] = [("x", tensor(DType::Fp16, &[1, x.len()], &x))];
     for (name, activation, exact, [most, most_in_slope]) in ACTIVATIONS {
         let expected: Vec<f64> = x.iter().copied().map(exact).collect();

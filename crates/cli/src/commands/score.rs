@@ -55,6 +55,7 @@ impl Score {
             }
         };
         let (perplexity, cost) = match self.quantize.quantize {
+            None if self.logits.is_none() => (model.perplexity(&tokens)?, None),
             None => (model.score(&tokens, keep)?.perplexity, None),
             Some(form) => {
                 let original = LanguageModel::load(&self.model, &options)?;

@@ -191,3 +191,24 @@ fn a_state_is_named_and_starts_as_zeros() {
     expect(report, "runs-rewritten", ["state-ops", "total", "note", "state"]);
     assert_eq!(report["output_error"], 0.0);
 }
+
+#[test]
+fn run_compile_and_check_fail_past_the_tolerance_and_write_nothing() {
+    // The chip's `exp` is off by 0.3% here.
+    let sandbox = program([1, 8], "T y = exp(x = x);", &[7.0]);
+    for (command, output) in [("run", "y.npz"), ("compile", "out")] {
+        let line = format!("{command} model.mil --input x.npy -o {output}");
+        sandbox.fails(&format!("{line} --tolerance 0.001"), 1, &["0.10%", "--tolerance"]);
+        assert!(!sandbox.path(output).exists());
+        let error = sandbox.succeeds(&line)["output_error"].as_f64().unwrap();
+        assert!((error - (1.0 - 1093.0 / 7f64.exp())).abs() < 5e-4, "{error}");
+    }
+    assert_eq!(reports(&sandbox, "model.mil --input x.npy --tolerance 0.001", 1)[0]["verdict"], "blocked");
+}
+
+#[test]
+fn what_stays_in_fp32_is_named_without_inputs() {
+    let body = "T angle = mul(x = x, y = fp16(0.3)); T y = cos(x = angle);";
+    let report = &reports(&program([1, 8], body, &[1.0]), "model.mil", 0)[0];
+    expect(report, "needs-host", ["kept-in-fp32", "angle", "note", "cosine"]);
+}

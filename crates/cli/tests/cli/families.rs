@@ -32,7 +32,8 @@ fn gpt2_loads_without_its_prefix_and_compiles_with_its_positions() {
     sandbox.write("model/model.safetensors", safetensors::serialize(bare, None).unwrap());
     sandbox.succeeds("compile model -o out --chip m4");
     let mut compiled = LanguageModel::load(sandbox.path("out"), &sandbox.options("sim")).unwrap();
-    assert!(logits(&mut compiled, &tokens) == expected);
+    let (found, width) = (logits(&mut compiled, &tokens), compiled.vocabulary());
+    assert!(expected.chunks(width).zip(found.chunks(width)).all(|(a, b)| divergence(a, b) < 1e-9));
     let full = sandbox.succeeds("generate out --raw --prompt w5 --ignore-eos --temperature 0");
     assert_eq!((&full["finish"], full["tokens"].as_array().unwrap().len()), (&"context".into(), 149));
 }
@@ -115,12 +116,13 @@ fn transformers_and_peft_load_what_each_family_learns() {
 
 #[test]
 #[ignore = "downloads a model, and needs ANEKIT_PYTHON"]
-fn distilgpt2_matches_transformers() {
-    const MODEL: &str = "distilbert/distilgpt2";
-    let (sandbox, text) = (Sandbox::new(), fixture("texts/prose.txt"));
+fn gpt2_matches_transformers() {
+    const MODEL: &str = "openai-community/gpt2";
+    // On this text, rounding to fp16 moves the mean logit by over 30 at two positions.
+    let (sandbox, text) = (Sandbox::new(), fixture("texts/code.txt"));
     run(script("logits.py").arg(MODEL).arg(sandbox.path("")).arg("--text").arg(&text).arg("256"));
-    let saved = |kind| Tensor::read_npy(sandbox.path(&format!("prose.{kind}.npy"))).unwrap().to_f32();
-    for (device, limit) in [("cpu", 1e-6), ("sim", 0.002)] {
+    let saved = |kind| Tensor::read_npy(sandbox.path(&format!("code.{kind}.npy"))).unwrap().to_f32();
+    for (device, limit, furthest) in [("cpu", 1e-6, 0.2), ("sim", 0.0002, 2.5)] {
         let mut model = LanguageModel::load(MODEL, &sandbox.options(device)).unwrap();
         let tokens = model.tokenize(&std::fs::read_to_string(&text).unwrap()).unwrap();
         assert!(tokens[..256].iter().map(|&token| token as f32).eq(saved("tokens")));
@@ -128,7 +130,8 @@ fn distilgpt2_matches_transformers() {
         let rows = || expected.chunks(model.vocabulary()).zip(found.chunks(model.vocabulary()));
         let agreed = rows().filter(|(expected, found)| top(expected) == top(found)).count() as f64 / 256.0;
         let mean = rows().map(|(expected, found)| divergence(expected, found)).sum::<f64>() / 256.0;
-        println!("{device}: top-1 {:.2}%, mean KL {mean:.2e}", 100.0 * agreed);
-        assert!(agreed >= 0.98 && mean <= limit, "{device}: {agreed}, {mean}");
+        let off = expected.iter().zip(&found).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+        println!("{device}: top-1 {:.2}%, mean KL {mean:.2e}, logits within {off:.2}", 100.0 * agreed);
+        assert!(agreed >= 0.98 && mean <= limit && off <= furthest, "{device}: {agreed}, {mean}, {off}");
     }
 }

@@ -8,6 +8,9 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use anekit_base::Result;
 use anekit_ir::{Builder, Node, Op, Rewriter, Value};
 
+/// A sigmoid of so few costs nothing in any spelling, and is often a probability whose small values count.
+const FEW_ELEMENTS: usize = 4096;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Spelling {
     /// The fewest ops whose error is near fp16's own rounding of a result of size 1.
@@ -36,7 +39,7 @@ pub fn respelt(rewriter: &mut Rewriter<'_>, node: &Node, spelling: Spelling) -> 
     let b = &mut rewriter.new;
     match (node.op, spelling, mode) {
         (Op::Softplus, ..) => softplus(b, x),
-        (Op::Sigmoid, Spelling::Short, _) => {
+        (Op::Sigmoid, Spelling::Short, _) if b.ty(x).count() > FEW_ELEMENTS => {
             let tanh = times(b, x, 0.5).and_then(|half| b.tanh(half))?;
             plus(b, tanh, 1.0).and_then(|twice| times(b, twice, 0.5))
         }

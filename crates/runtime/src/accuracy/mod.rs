@@ -124,7 +124,7 @@ pub fn worst_row(found: &[f32], expected: &[f32], width: usize, jittered: Option
 
 pub fn percent(error: f64) -> String {
     match error * 100.0 {
-        f64::INFINITY => "an overflow".into(),
+        f64::INFINITY => "infinity".into(),
         percent if percent > 0.0 && percent < 0.01 => format!("{percent:.1e}%"),
         percent => format!("{percent:.2}%"),
     }

@@ -47,10 +47,9 @@ impl Bench<'_> {
             return Ok(first);
         }
         let error = first.distance.error();
-        self.driver
-            .settings
-            .reporter
-            .send(Event::Working(&format!("repairing an error of {}", percent(error))));
+        let fault =
+            if error.is_finite() { format!("an error of {}", percent(error)) } else { "an overflow".into() };
+        self.driver.settings.reporter.send(Event::Working(&format!("repairing {fault}")));
         let mut best = first;
         for choices in self.cheap_choices() {
             let attempt = self.attempt(choices(best.choices.clone()), None)?;

@@ -8,6 +8,7 @@ use anekit_ir::{Graph, Tensor};
 
 use super::Origin;
 use super::answer::{Doubted, Running};
+use crate::accuracy::AIM;
 use crate::cache::{Key, Verified};
 use crate::device::{Source, lock};
 use crate::driver::Effort;
@@ -20,7 +21,8 @@ use crate::{Session, Summary};
 /// Inputs that keep changing would otherwise be compiled for at every call.
 const MOST_COMPILATIONS_IN_A_ROW: u32 = 8;
 const CALLS_PER_COMPILATION: u32 = 16;
-/// An error this many times that on the samples says that the scales no longer fit, if it is not tiny.
+/// An error this many times that on the samples says that the scales no longer fit, unless it is tiny. So does
+/// one that has grown to half the aim.
 const STALE: f64 = 4.0;
 const TINY_ERROR: f64 = 0.002;
 
@@ -81,8 +83,9 @@ impl Lowering {
         else {
             return Ok(None);
         };
-        let is_stale =
-            doubted.comparison.error > TINY_ERROR.max(STALE * assurance.output_error.unwrap_or(0.0));
+        let verified = assurance.output_error.unwrap_or(0.0);
+        let worrying = (STALE * verified).clamp(TINY_ERROR, AIM / 2.0).max(1.5 * verified);
+        let is_stale = doubted.comparison.error > worrying;
         let is_a_sample = assurance.error_of(&doubted.all_inputs).is_some();
         if doubted.accepted.is_some() && !is_stale || is_a_sample || self.credit < CALLS_PER_COMPILATION {
             return Ok(None);
@@ -118,7 +121,7 @@ impl Lowering {
         let plan =
             source.plan(self.chip, Samples { runs: &runs, state }, (effort, true), &origin.settings)?;
         let error = plan.assurance.output_error.unwrap_or(0.0);
-        if effort == Effort::Light && error > crate::accuracy::AIM {
+        if effort == Effort::Light && error > AIM {
             return Ok(None);
         }
         let artifacts = Artifacts::new(self.chip, &[plan.lowered.function])?;
