@@ -22,7 +22,7 @@ pub(crate) fn gelu<L: Lanes>(x: Vector<L>) -> Vector<L> {
     let tail = (fraction.bits() + rounded.bits().shifted_left::<23>()).as_floats();
     // Unlike `max`, this keeps NaN.
     let positive = (x * x.all(0.5)).add_product(x.abs(), x.all(0.5));
-    positive.add_product(x.all(0.0) - size, tail)
+    size.at_least(x.all(END)).select(positive, positive.add_product(x.all(0.0) - size, tail))
 }
 
 /// The even and the odd powers are summed apart, so that neither waits for the other.

@@ -6,6 +6,7 @@ use anekit_ir::{Builder, Value};
 use crate::support::Program;
 
 type Binary = fn(&mut Builder, Value, Value) -> Result<Value>;
+type Exact = fn(i64, i64) -> i64;
 
 fn integers(dtype: DType, values: &[i64]) -> Tensor {
     let bytes = values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(dtype.bits() / 8));
@@ -16,7 +17,7 @@ fn integers(dtype: DType, values: &[i64]) -> Tensor {
 fn arithmetic_is_exact_and_wraps_at_each_width() {
     let x = [i64::MAX - 6, 30521 * 31337, (1 << 24) + 1, -77, 200];
     let y = [9, 1000, 3, 125, 100];
-    let ops: [(&str, Binary, fn(i64, i64) -> i64); 3] = [
+    let ops: [(&str, Binary, Exact); 3] = [
         ("add", Builder::add, i64::wrapping_add),
         ("sub", Builder::sub, i64::wrapping_sub),
         ("mul", Builder::mul, i64::wrapping_mul),

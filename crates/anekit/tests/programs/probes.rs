@@ -119,7 +119,8 @@ fn probes_that_the_simulator_does_not_meet() {
 fn activations_have_the_worst_errors_of_silicon() {
     let every_fp16: Vec<f64> = (0..=u16::MAX).map(|bits| DType::Fp16.read(&bits.to_le_bytes())).collect();
     let x: Vec<f64> = every_fp16.into_iter().filter(|x| x.abs() <= 8.0).collect();
-    let functions: [(_, fn(f64) -> f64, _); 5] = [
+    type Exact = fn(f64) -> f64;
+    let functions: [(_, Exact, _); 5] = [
         ("sigmoid", |x| 1.0 / (1.0 + (-x).exp()), 3.355e-3),
         ("tanh", f64::tanh, 1.613e-3),
         ("gelu", |x| x / 2.0 * (1.0 + libm::erf(x / 2f64.sqrt())), 6.159e-3),

@@ -6,13 +6,14 @@ use anekit_ir::{Builder, Value, gradients};
 use crate::support::{Inputs, Program, data, distance, first, tensor};
 
 type Activation = fn(&mut Builder, Value) -> Result<Value>;
+type Exact = fn(f64) -> f64;
 
 fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
 
 /// With the limit on the error of its value and of its slope.
-const ACTIVATIONS: [(&str, Activation, fn(f64) -> f64, [f64; 2]); 5] = [
+const ACTIVATIONS: [(&str, Activation, Exact, [f64; 2]); 5] = [
     ("sigmoid", Builder::sigmoid, sigmoid, [1.3e-3, 1.3e-3]),
     ("silu", Builder::silu, |x| x * sigmoid(x), [6e-3, 6e-3]),
     ("gelu", |b, x| b.gelu(x, "EXACT"), |x| x / 2.0 * (1.0 + libm::erf(x / 2f64.sqrt())), [3e-3, 3e-3]),

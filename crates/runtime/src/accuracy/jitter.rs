@@ -1,5 +1,7 @@
 //! Shows how far any arithmetic in 16 bits would move a result.
 
+use std::collections::HashMap;
+
 use anekit_base::Result;
 use anekit_compiler::cost::multiply_adds;
 use anekit_ir::{Graph, Op, Tensor, Type, rewrite};
@@ -8,6 +10,8 @@ use crate::doctor::noise;
 
 /// The graph with each product's operand moved by about a thousandth, a few of fp16's roundings.
 pub fn jittered(graph: &Graph) -> Result<Graph> {
+    // The layers of a deep model share a few sets of factors.
+    let mut sets = HashMap::new();
     rewrite(graph, |rewriter, node| {
         let position = node
             .inputs()
@@ -22,8 +26,11 @@ pub fn jittered(graph: &Graph) -> Result<Graph> {
             if is_image && axis == 1 || axis + 2 >= rank + usize::from(is_image) { extent } else { 1 }
         };
         let ty = Type { dtype: b.ty(x).dtype, shape: b.shape(x).iter().enumerate().map(extent).collect() };
-        let factors = (0..ty.count()).map(|at| 1.0 + noise(x.index() as u64, at) * 1.5e-3);
-        let factors = b.add_constant(Tensor::from_values(ty, factors));
+        let seed = x.index() as u64 % 7;
+        let factors = sets.entry((ty.dtype, ty.shape.clone(), seed)).or_insert_with(|| {
+            Tensor::from_values(ty.clone(), (0..ty.count()).map(|at| 1.0 + noise(seed, at) * 1.5e-3))
+        });
+        let factors = b.add_constant(factors.clone());
         inputs[position] = b.mul(x, factors)?;
         Ok(Some(b.apply(node.op, node.operands_reading(&inputs))?.into_vec()))
     })

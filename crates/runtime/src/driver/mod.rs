@@ -7,6 +7,7 @@ use std::cell::OnceCell;
 use std::path::Path;
 use std::sync::Arc;
 
+use anekit_base::staging::{self, Temporary};
 use anekit_base::{Error, ErrorKind, Event, Result};
 use anekit_compiler::{Chip, Choices, Function, Kept, Lowered, Module, Ranges, WeightStatistics, lower_with};
 use anekit_ir::{Graph, Op, Tensor};
@@ -33,7 +34,7 @@ pub struct Driver<'a> {
     pub effort: Effort,
     /// Whether a call whose peak is raised will be answered in fp32, and not fail.
     pub is_guarded: bool,
-    /// An empty folder. The first plan is then tried from there, which keeps a copy of its weights out of memory.
+    /// An empty folder. Plans are then tried from disk, the first from there, which keeps their weights out of memory.
     pub folder: Option<&'a Path>,
     pub settings: &'a Settings,
 }
@@ -89,17 +90,25 @@ impl Driver<'_> {
             weights: WeightStatistics::default(),
             host,
         };
-        let first = bench.attempt(self.choices.clone(), self.folder)?;
+        let first = bench.attempt_in(self.choices.clone(), self.folder)?;
         bench.repaired(first)
     }
 }
 
 impl Bench<'_> {
-    fn attempt(&mut self, choices: Choices, folder: Option<&Path>) -> Result<Attempt> {
+    fn attempt(&mut self, choices: Choices) -> Result<Attempt> {
+        let scratch = self.driver.folder.map(|folder| Temporary::at(staging::beside(folder)));
+        let attempt = self.attempt_in(choices, scratch.as_ref().map(Temporary::path))?;
+        Ok(Attempt { is_written: false, ..attempt })
+    }
+
+    fn attempt_in(&mut self, choices: Choices, folder: Option<&Path>) -> Result<Attempt> {
         let Driver { chip, run_samples, literal, module, is_guarded, .. } = *self.driver;
         let module = literal.filter(|_| choices.keeps_all_in_fp32).unwrap_or(module);
         let lowered = lower_with(module, chip, Some(&self.ranges), &choices, &mut self.weights)?;
-        let devices = Devices { engine: Arc::new(self.host.simulating(chip)), host: self.host.clone() };
+        // A processor keeps the weight files that it has mapped.
+        let host = self.driver.settings.processor()?;
+        let devices = Devices { engine: Arc::new(host.simulating(chip)), host };
         let session = match folder {
             Some(root) => {
                 let functions: Vec<_> = lowered.iter().map(|lowered| lowered.function.clone()).collect();

@@ -52,7 +52,7 @@ impl Bench<'_> {
         self.driver.settings.reporter.send(Event::Working(&format!("repairing {fault}")));
         let mut best = first;
         for choices in self.cheap_choices() {
-            let attempt = self.attempt(choices(best.choices.clone()), None)?;
+            let attempt = self.attempt(choices(best.choices.clone()))?;
             if is_right(&attempt) {
                 return Ok(attempt);
             } else if attempt.distance.error() < 0.75 * best.distance.error() {
@@ -68,7 +68,7 @@ impl Bench<'_> {
             };
         let best = self.with_stretches_in_fp32(best, allowance, &is_right)?;
         match self.driver.literal.filter(|_| !is_right(&best) && allowance >= in_all) {
-            Some(_) => self.attempt(Choices { keeps_all_in_fp32: true, ..Choices::default() }, None),
+            Some(_) => self.attempt(Choices { keeps_all_in_fp32: true, ..Choices::default() }),
             None => Ok(best),
         }
     }
@@ -112,7 +112,7 @@ impl Bench<'_> {
                     reaches.entry(culprit.clone()).and_modify(|reach| *reach = 2 * *reach + 1).or_insert(0);
                 stretches.push(self.graphs().flat_map(|graph| leading_to(graph, &culprit, *reach)).collect());
             }
-            let mut attempt = self.attempt(with(&stretches), None)?;
+            let mut attempt = self.attempt(with(&stretches))?;
             if host_work(&attempt.lowered).0 > allowance {
                 break;
             }
@@ -125,7 +125,7 @@ impl Bench<'_> {
             for index in (0..stretches.len().min(MOST_STRETCHES_TRIED_WITHOUT)).rev() {
                 let fewer = [&stretches[..index], &stretches[index + 1..]].concat();
                 if !fewer.is_empty() && with(&fewer).in_fp32 != attempt.choices.in_fp32 {
-                    let without = self.attempt(with(&fewer), None)?;
+                    let without = self.attempt(with(&fewer))?;
                     if is_right(&without)
                         && without.distance.error() <= (AIM / 2.0).max(attempt.distance.error())
                     {

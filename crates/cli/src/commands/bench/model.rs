@@ -53,7 +53,10 @@ impl<'a> Subject<'a> {
             if given.is_empty() { options } else { options.shaped_for(path, &given)? }.device(device);
         let mut notes = Vec::new();
         let mut rows = match (self.kind, lab.timer()) {
-            (None, Some(timer)) => measure_graph(Model::load(path, &options)?, given, timer)?,
+            // Only the time counts here, and the inputs may be noise.
+            (None, Some(timer)) => {
+                measure_graph(Model::load(path, &options.tolerance(f64::INFINITY))?, given, timer)?
+            }
             (None, None) => vec![estimated("run", None, &checked(path, chip, &options, &mut notes)?)],
             (Some(ModelKind::Decoder), Some(timer)) => {
                 measure_decoder(LanguageModel::load(path, &options)?, timer, quick)?
@@ -157,7 +160,7 @@ fn measure_graph(mut model: Model, mut given: Vec<(String, Tensor)>, timer: &mut
         model.reset_state()?;
         let outputs = model.run(&given)?;
         if outputs.ran_in_fp32 {
-            let cause = "the engine gets these inputs wrong, so only the cpu would be timed";
+            let cause = "these inputs overflow on the engine, or leave an op's domain, so only the cpu would be timed";
             return Err(Error::invalid(cause, "give typical inputs with --input"));
         }
         let values = outputs.tensors.iter().flat_map(|(_, tensor)| tensor.to_f32()).collect();
