@@ -70,8 +70,13 @@ fn no_rule_refuses_what_has_run_on_that_chip() {
     assert!(refused.is_empty(), "{refused:#?}");
 }
 
-/// Runs every readable case. `exceptions` are the cases that must differ, and no other may.
-fn check_cases(exceptions: &[&str], run: impl Fn(&Program, &Inputs<'_>) -> Result<Outputs>) {
+/// Runs every readable case. `exceptions` are the cases that must differ, and no other may. The corpus's
+/// activations are exact, so a program with one of these tables of the chip's may be off by `table_error` more.
+fn check_cases(
+    exceptions: &[&str],
+    table_error: f64,
+    run: impl Fn(&Program, &Inputs<'_>) -> Result<Outputs>,
+) {
     let (attested, mut failures, mut right) = (forms_on(|_| true), Vec::new(), 0);
     for case in readable_cases() {
         let program = Program::at(&case.folder.join("model.mil"));
@@ -79,6 +84,9 @@ fn check_cases(exceptions: &[&str], run: impl Fn(&Program, &Inputs<'_>) -> Resul
         let mut runs = if steps.exists() { entries(&steps) } else { Vec::new() };
         runs.extend([case.folder.clone()].into_iter().filter(|folder| folder.join("expected").exists()));
         assert!(!runs.is_empty());
+        let is_coarse =
+            |form: &String| ["sigmoid(", "silu(", "gelu(", "tanh("].iter().any(|op| form.starts_with(op));
+        let table_error = if forms_in(&program.path).iter().any(is_coarse) { table_error } else { 0.0 };
         let fault = runs.iter().find_map(|folder| {
             let files =
                 if folder.join("inputs").exists() { entries(&folder.join("inputs")) } else { Vec::new() };
@@ -97,7 +105,7 @@ fn check_cases(exceptions: &[&str], run: impl Fn(&Program, &Inputs<'_>) -> Resul
                     values(&Tensor::read_npy(folder.join(format!("expected/{name}.npy"))).unwrap());
                 let off = distance(&values(found), &expected) / peak(&expected).max(1e-30);
                 // We round at other places than the corpus does, and each of us may be off by the spread.
-                let tolerance = 2.0 * case.rounding_spread.unwrap() + 2e-3;
+                let tolerance = 2.0 * case.rounding_spread.unwrap() + 2e-3 + table_error;
                 (off > tolerance).then(|| format!("`{name}` is off by {off:.4}, over {tolerance:.4}"))
             })
         });
@@ -117,7 +125,7 @@ fn check_cases(exceptions: &[&str], run: impl Fn(&Program, &Inputs<'_>) -> Resul
 #[test]
 #[ignore = "needs ANEKIT_CORPUS"]
 fn attested_programs_are_right_on_cpu() {
-    check_cases(&[], |program, inputs| program.run("cpu", inputs));
+    check_cases(&[], 0.0, |program, inputs| program.run("cpu", inputs));
 }
 
 #[test]
@@ -127,19 +135,18 @@ fn attested_programs_are_right_as_they_are_on_the_simulator() {
     let small_sums = [
         "corners_wide_k_matmul_1x4096x8",
         "corners_wide_k_matmul_1x4096x8_int8",
-        "model_llama_prefill",
         "model_qwen35_hybrid_decode",
         "dynamic_sdpa_bwd2_small",
     ];
     assert!(small_sums.len() * 100 <= 3 * readable_cases().len());
-    check_cases(&small_sums, |program, inputs| program.run_as_is("sim:m5-pro", inputs));
+    check_cases(&small_sums, 0.015, |program, inputs| program.run_as_is("sim:m5-pro", inputs));
 }
 
 #[test]
 #[ignore = "needs ANEKIT_CORPUS"]
 fn attested_programs_are_right_once_compiled_and_use_only_attested_forms() {
     for sim in SIMS {
-        check_cases(&[], |program, inputs| {
+        check_cases(&[], 1e-3, |program, inputs| {
             program.compile(sim, Some(inputs)).and_then(|_| program.run_folder(sim, inputs))
         });
     }

@@ -17,6 +17,8 @@ const FEW_MULTIPLY_ADDS: f64 = (1 << 25) as f64;
 const MOST_ROUNDS: usize = 8;
 const MOST_STRETCHES_TRIED_WITHOUT: usize = 8;
 
+type Change = fn(Choices) -> Choices;
+
 /// How much of the model may leave the engine.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Effort {
@@ -51,11 +53,11 @@ impl Bench<'_> {
             if error.is_finite() { format!("an error of {}", percent(error)) } else { "an overflow".into() };
         self.driver.settings.reporter.send(Event::Working(&format!("repairing {fault}")));
         let mut best = first;
-        for choices in self.cheap_choices() {
+        for (choices, worthwhile) in self.cheap_choices() {
             let attempt = self.attempt(choices(best.choices.clone()))?;
             if is_right(&attempt) {
                 return Ok(attempt);
-            } else if attempt.distance.error() < 0.75 * best.distance.error() {
+            } else if attempt.distance.error() < worthwhile * best.distance.error() {
                 best = attempt;
             }
         }
@@ -73,14 +75,15 @@ impl Bench<'_> {
         }
     }
 
-    fn cheap_choices(&self) -> Vec<fn(Choices) -> Choices> {
-        let rescale: fn(Choices) -> Choices = |choices| Choices { favours_small_rows: true, ..choices };
-        let respell: fn(Choices) -> Choices = |choices| Choices { spelling: Spelling::Precise, ..choices };
+    /// Each with the share of the error that it must get below, to be worth its cost.
+    fn cheap_choices(&self) -> Vec<(Change, f64)> {
+        let rescale: Change = |choices| Choices { favours_small_rows: true, ..choices };
+        let respell: Change = |choices| Choices { spelling: Spelling::Precise, ..choices };
         let has_spellings = self
             .graphs()
             .flat_map(Graph::nodes)
             .any(|node| matches!(node.op, Op::Sigmoid | Op::Silu | Op::Gelu));
-        [rescale].into_iter().chain(has_spellings.then_some(respell)).collect()
+        [(rescale, 0.95)].into_iter().chain(has_spellings.then_some((respell, 0.75))).collect()
     }
 
     fn graphs(&self) -> impl Iterator<Item = &Graph> {

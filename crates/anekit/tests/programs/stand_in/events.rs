@@ -1,6 +1,5 @@
 //! Shared events, through the engine's own queue and kept by the host.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anekit_apple::{Route, stand_in};
@@ -21,7 +20,7 @@ fn a_run_waits_for_its_event_and_signals_afterwards_even_if_it_fails() {
             rig.options(Some(route)).settings_mut(),
         )
         .unwrap();
-        let (call, event) = (Arc::new(model.call(&[]).unwrap()), stand_in::event());
+        let (call, event) = (model.call(&[]).unwrap().call, stand_in::event());
         // The first run is compared with the simulator, the second is not, and the third fails.
         for (round, fault) in [(1, ""), (2, ""), (3, "evaluate-error*1")] {
             for (name, tensor) in input(round) {

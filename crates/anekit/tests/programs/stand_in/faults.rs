@@ -26,14 +26,14 @@ fn a_route_that_fails_a_program_gives_way_to_the_next() {
 
 #[test]
 fn an_op_that_every_route_refuses_is_named_and_runs_on_the_host() {
-    let rig = Rig::ending_in(anekit_ir::Builder::sigmoid).after_self_tests("refuse=sigmoid");
+    let rig = Rig::ending_in(anekit_ir::Builder::softsign).after_self_tests("refuse=softsign");
     rig.assert_right(&mut rig.load(None, false).unwrap(), false);
-    assert_eq!((rig.noticed("sigmoid `squash` runs on the host"), rig.noticed("runs on the host")), (1, 1));
+    assert_eq!((rig.noticed("softsign `squash` runs on the host"), rig.noticed("runs on the host")), (1, 1));
 
     // The refusal is remembered: no compile is tried in vain again.
     rig.notices.lock().unwrap().clear();
     rig.assert_right(&mut rig.load(None, false).unwrap(), false);
-    assert_eq!((rig.noticed("sigmoid `squash` runs on the host"), rig.noticed("gave up")), (1, 0));
+    assert_eq!((rig.noticed("softsign `squash` runs on the host"), rig.noticed("gave up")), (1, 0));
 
     let error = rig.load(None, true).err().unwrap();
     assert_eq!(error.kind(), ErrorKind::Refused);
