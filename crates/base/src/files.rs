@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Component, Path, PathBuf};
 
-use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
+pub use crate::mapping::{map, map_open, release_pages};
 use crate::{Error, Result, limits, staging};
 
 /// Reads UTF-8 or UTF-16 text, drops a byte-order mark and turns CRLF and CR into LF.
@@ -92,27 +92,6 @@ pub fn json_problem(text: &str, error: &serde_json::Error) -> String {
         "" => error.to_string(),
         quoted => format!("{error}, near `{quoted}`"),
     }
-}
-
-/// Maps a file for reading, with its pages ready so that the first run is not slowed by faults. The mapping lasts as long as any slice of it.
-pub fn map(path: &Path) -> Result<Bytes> {
-    let fail = |error: io::Error| Error::io("read", path, &error);
-    let file = File::open(path).map_err(fail)?;
-    if !file.metadata().map_err(fail)?.is_file() {
-        // Pipes cannot be mapped, and reading a folder gives the right error.
-        return fs::read(path).map(Bytes::from).map_err(fail);
-    }
-    map_open(&file).map_err(fail)
-}
-
-/// [`map`] for a file that is open, and that nothing writes to any more.
-#[allow(unsafe_code)]
-pub fn map_open(file: &File) -> io::Result<Bytes> {
-    // SAFETY: sound while nobody rewrites the file in place. anekit only ever replaces files by
-    // renaming, which leaves a mapping intact; like any tool that maps weights, it has to trust
-    // other programs to leave them alone during a run.
-    let mapping = unsafe { memmap2::MmapOptions::new().populate().map(file) }?;
-    Ok(Bytes::from_owner(mapping))
 }
 
 /// Whether these are the few lines that a clone without Git LFS has in place of a large file.

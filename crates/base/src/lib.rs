@@ -6,6 +6,7 @@ pub mod files;
 pub mod folders;
 pub mod limits;
 mod lines;
+mod mapping;
 pub mod plot;
 pub mod staging;
 

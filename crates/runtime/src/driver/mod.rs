@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anekit_base::staging::{self, Temporary};
-use anekit_base::{Error, ErrorKind, Event, Result};
+use anekit_base::{Error, ErrorKind, Event, Result, files};
 use anekit_compiler::{Chip, Choices, Function, Kept, Lowered, Module, Ranges, WeightStatistics, lower_with};
 use anekit_ir::{Graph, Op, Tensor};
 
@@ -113,6 +113,9 @@ impl Bench<'_> {
             Some(root) => {
                 let functions: Vec<_> = lowered.iter().map(|lowered| lowered.function.clone()).collect();
                 Artifacts::new(chip, &functions)?.write(root)?;
+                // Or the weights would be in memory twice.
+                let constants = module.functions.iter().flat_map(|(_, own)| own.graph().constants_from(0));
+                files::release_pages(&constants.map(|it| &it.stored().bytes()[..]).collect::<Vec<_>>());
                 Session::of_folder(devices, &CompiledFolder::open(root)?)?
             }
             None => Session::new(
