@@ -95,7 +95,7 @@ fn without_a_working_route_auto_says_that_it_takes_the_cpu_and_ane_fails() {
 #[test]
 fn a_decoder_survives_refusals_wrong_results_and_mixed_routes() {
     for (faults, notice) in [
-        ("refuse=sigmoid", "runs on the host"),
+        ("refuse=tanh", "runs on the host"),
         ("wrong-over=30", "differs from the simulator"),
         ("wrong-over=30@e5rt,row-alignment=128,plane-padding", "the e5rt route"),
     ] {
@@ -115,7 +115,7 @@ fn an_overflow_on_the_engine_is_named() {
     let sandbox = Sandbox::with_program();
     anekit::Tensor::from_f32(&[1, 4], &[30000.0; 4]).unwrap().write_npy(sandbox.path("x.npy")).unwrap();
     sandbox.succeeds("compile model.mil -o out");
-    sandbox.fails("run out --input x=x.npy --input z=z.npy --device ane", 1, &["mul `p`", "120000"]);
+    sandbox.fails("run out --input x=x.npy --input z=z.npy --device ane", 1, &["the output `y`", "120010"]);
 }
 
 #[test]
