@@ -3,9 +3,10 @@
 //! ```text
 //! .locks/models--org--name/ETAG.lock
 //! models--org--name/blobs/ETAG
-//!                  /refs/main               the latest commit seen
+//!                  /refs/REVISION           its latest commit that has all the files of the one before
 //!                  /snapshots/COMMIT/FILE   a link to a blob
 //!                  /.no_exist/COMMIT/FILE   empty: the commit has no such file
+//!                  /.not_found/COMMIT/FILE  ours alone: a mirror did not have it when it was last asked
 //! ```
 
 use std::fs::{self, File, TryLockError};
@@ -14,11 +15,14 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anekit_base::files::{read_text, write_atomically};
+use anekit_base::folders::files_below;
 use anekit_base::staging;
 use anekit_base::{Error, ErrorKind, Result};
 
 use crate::names::{Commit, Etag, FileName};
 
+const CERTAIN: &str = ".no_exist";
+const UNCERTAIN: &str = ".not_found";
 const UNWRITABLE: &str = "set HF_HOME (or HF_HUB_CACHE) to a folder that you can write to and that has room";
 
 pub(crate) fn cannot_write(path: &Path, error: &io::Error) -> Error {
@@ -35,12 +39,13 @@ pub(crate) fn create_parent(path: &Path) -> Result<()> {
 pub(crate) struct Cache {
     model: PathBuf,
     locks: PathBuf,
+    revision: String,
 }
 
 impl Cache {
-    pub fn new(root: &Path, id: &str) -> Self {
+    pub fn new(root: &Path, id: &str, revision: &str) -> Self {
         let name = format!("models--{}", id.replace('/', "--"));
-        Self { model: root.join(&name), locks: root.join(".locks").join(name) }
+        Self { model: root.join(&name), locks: root.join(".locks").join(name), revision: revision.into() }
     }
 
     pub fn snapshot(&self, commit: &Commit) -> PathBuf {
@@ -53,33 +58,52 @@ impl Cache {
 
     /// The commit that was current when the Hub last answered, if any of it is cached.
     pub fn latest_commit(&self) -> Option<Commit> {
-        let commit = Commit::parse(read_text(&self.model.join("refs/main")).ok()?.trim())?;
+        let named = || Commit::parse(read_text(&self.reference()).ok()?.trim());
+        let commit = Commit::parse(&self.revision).or_else(named)?;
         self.snapshot(&commit).is_dir().then_some(commit)
     }
 
-    pub fn set_latest_commit(&self, commit: &Commit) -> Result<()> {
+    fn reference(&self) -> PathBuf {
+        self.model.join("refs").join(&self.revision)
+    }
+
+    /// Makes `commit` the one to use offline, unless it still lacks a file that the present one has.
+    pub fn advance_to(&self, commit: &Commit) -> Result<()> {
+        let (snapshot, reference, present) = (self.snapshot(commit), self.reference(), self.latest_commit());
+        let is_settled = |file: &PathBuf| {
+            snapshot.join(file).exists()
+                || [CERTAIN, UNCERTAIN].iter().any(|kind| self.marker(kind, commit, file).exists())
+        };
+        let is_whole =
+            |old: &Commit| files_below(&self.snapshot(old)).is_ok_and(|files| files.iter().all(is_settled));
         // A complete cache works read-only.
-        if self.latest_commit().as_ref() == Some(commit) {
+        if Commit::parse(&self.revision).is_some()
+            || present.is_some_and(|old| old == *commit || !is_whole(&old))
+        {
             return Ok(());
         }
-        let (snapshot, reference) = (self.snapshot(commit), self.model.join("refs/main"));
         fs::create_dir_all(&snapshot).map_err(|error| cannot_write(&snapshot, &error))?;
         create_parent(&reference)?;
         write_atomically(&reference, |file| file.write_all(commit.as_str().as_bytes()))
             .map_err(|error| error.with_remedy(UNWRITABLE))
     }
 
-    fn absence_marker(&self, commit: &Commit, file: FileName<'_>) -> PathBuf {
-        self.model.join(".no_exist").join(commit.as_str()).join(file.as_str())
+    fn marker(&self, kind: &str, commit: &Commit, file: impl AsRef<Path>) -> PathBuf {
+        self.model.join(kind).join(commit.as_str()).join(file)
     }
 
     pub fn is_absent(&self, commit: &Commit, file: FileName<'_>) -> bool {
-        self.absence_marker(commit, file).is_file()
+        self.marker(CERTAIN, commit, file.as_str()).is_file()
     }
 
-    /// The marker only saves a request next time, so a failure to write it does not matter.
-    pub fn remember_absence(&self, commit: &Commit, file: FileName<'_>) {
-        let marker = self.absence_marker(commit, file);
+    pub fn was_not_found(&self, commit: &Commit, file: FileName<'_>) -> bool {
+        self.marker(UNCERTAIN, commit, file.as_str()).is_file()
+    }
+
+    /// An answer `is_certain` if it names the commit. The marker only saves a request next time, so a failure
+    /// to write it does not matter.
+    pub fn remember_absence(&self, commit: &Commit, file: FileName<'_>, is_certain: bool) {
+        let marker = self.marker(if is_certain { CERTAIN } else { UNCERTAIN }, commit, file.as_str());
         if create_parent(&marker).is_ok() {
             let _ = File::create(marker);
         }

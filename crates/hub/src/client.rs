@@ -9,7 +9,7 @@ use ureq::http::{Method, Request, Uri};
 use ureq::{Agent, Body, Proxy};
 
 use crate::failure::{Failure, network};
-use crate::names::{Commit, Etag, FileName};
+use crate::names::{Commit, Etag, FileName, url_encoded};
 use crate::{HubConfig, tls};
 
 type Response = ureq::http::Response<Body>;
@@ -121,7 +121,8 @@ impl Client {
     }
 
     fn url(&self, revision: &str, file: FileName<'_>) -> String {
-        format!("{}/{}/resolve/{revision}/{}", self.endpoint, self.id, file.url_encoded())
+        let revision = url_encoded(revision).replace('/', "%2F");
+        format!("{}/{}/resolve/{revision}/{}", self.endpoint, self.id, url_encoded(file.as_str()))
     }
 
     /// Follows redirects until a response is not one, or is `enough`.
@@ -181,8 +182,15 @@ impl Client {
                 format!("accept its terms at {endpoint}/{id}, then set HF_TOKEN to a token of that account"),
             )
             .into(),
+            (_, Some("RevisionNotFound")) => {
+                Error::invalid(format!("the model {id} has no such revision"), "check what follows the @")
+                    .into()
+            }
             (401 | 403 | 404, _) => self.unknown_model(&format!("it answered {status}")).into(),
-            (408 | 429 | 500.., _) => Failure::Transient(network(answered, "try again in a few minutes")),
+            (408 | 429 | 500.., _) => {
+                let asked = header(response, "retry-after").and_then(|seconds| seconds.trim().parse().ok());
+                Failure::Busy(network(answered, "try again in a few minutes"), asked.map(Duration::from_secs))
+            }
             _ => network(answered, CHECK_ENDPOINT).into(),
         }
     }

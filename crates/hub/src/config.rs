@@ -20,8 +20,7 @@ pub struct HubConfig {
 }
 
 impl HubConfig {
-    /// Reads `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HOME`, `XDG_CACHE_HOME`, `HF_HUB_OFFLINE` and
-    /// `HF_TOKEN`, or else the token that `hf auth login` saved.
+    /// From the environment, and the token that `hf auth login` saved.
     pub fn from_env() -> Self {
         Self::from_variables(&env::home_dir().unwrap_or_else(env::temp_dir), |name| env::var_os(name))
     }
@@ -37,12 +36,16 @@ impl HubConfig {
         });
         let saved_token =
             || trimmed(&read_text(&path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok()?);
+        let is_on = |value: String| matches!(value.to_lowercase().as_str(), "1" | "on" | "yes" | "true");
+        let sends_token = !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on);
         Self {
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
-            cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
-            token: text("HF_TOKEN").or_else(saved_token),
-            offline: text("HF_HUB_OFFLINE")
-                .is_some_and(|value| matches!(value.to_lowercase().as_str(), "1" | "on" | "yes" | "true")),
+            cache: path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub")),
+            token: text("HF_TOKEN")
+                .or(text("HUGGING_FACE_HUB_TOKEN"))
+                .or_else(saved_token)
+                .filter(|_| sends_token),
+            offline: text("HF_HUB_OFFLINE").or(text("TRANSFORMERS_OFFLINE")).is_some_and(is_on),
         }
     }
 }
@@ -93,6 +96,16 @@ mod tests {
         let given = config(home, &[("HF_HOME", "~"), ("HF_TOKEN", "given")]);
         assert!(!format!("{given:?}").contains("given"));
         assert_eq!(given.token.unwrap(), "given");
+    }
+
+    #[test]
+    fn older_variables_count_and_a_token_can_be_withheld() {
+        let home = Path::new("/nowhere");
+        let old =
+            [("HUGGINGFACE_HUB_CACHE", "/c"), ("HUGGING_FACE_HUB_TOKEN", "t"), ("TRANSFORMERS_OFFLINE", "1")];
+        let found = config(home, &old);
+        assert_eq!((found.cache, found.token, found.offline), ("/c".into(), Some("t".into()), true));
+        assert_eq!(config(home, &[("HF_TOKEN", "t"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).token, None);
     }
 
     #[test]

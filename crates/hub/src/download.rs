@@ -54,6 +54,9 @@ impl Download<'_> {
     /// Completes `partial`, and deletes it if its checksum is wrong.
     fn fetch_checked(&self, partial: &Path) -> Result<bool> {
         retry(|| length(partial).unwrap_or(0), || self.fetch_rest(partial))?;
+        if !self.remote.etag.is_checksum() {
+            return Ok(length(partial) == Some(self.remote.size));
+        }
         let checksum = if self.remote.etag.is_sha256() {
             hash(Sha256::new(), partial)
         } else {

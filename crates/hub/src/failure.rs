@@ -6,14 +6,16 @@ use std::time::Duration;
 use anekit_base::{Error, ErrorKind, Result};
 
 pub(crate) enum Failure {
-    /// A dropped connection or a busy server.
+    /// A dropped connection.
     Transient(Error),
+    /// The server answers, but not now. It may say how long to wait.
+    Busy(Error, Option<Duration>),
     Permanent(Error),
 }
 
 impl Failure {
     pub fn into_error(self) -> Error {
-        let (Self::Transient(error) | Self::Permanent(error)) = self;
+        let (Self::Transient(error) | Self::Busy(error, _) | Self::Permanent(error)) = self;
         error
     }
 }
@@ -29,6 +31,8 @@ pub(crate) fn network(cause: impl Into<String>, remedy: &str) -> Error {
 }
 
 const PAUSES_MS: [u64; 3] = [100, 400, 1500];
+/// The Hub counts requests over five minutes.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// Repeats `attempt` after transient failures. The count starts again whenever `progress` reaches
 /// a new high, so a long download survives any number of drops as long as it advances.
@@ -39,8 +43,9 @@ pub(crate) fn retry<T>(
     let mut furthest = progress();
     let mut pauses = PAUSES_MS.iter();
     loop {
-        let error = match attempt() {
-            Err(Failure::Transient(error)) => error,
+        let (error, asked) = match attempt() {
+            Err(Failure::Transient(error)) => (error, None),
+            Err(Failure::Busy(error, asked)) if asked <= Some(LONGEST_PAUSE) => (error, asked),
             outcome => return outcome.map_err(Failure::into_error),
         };
         let reached = progress();
@@ -48,6 +53,6 @@ pub(crate) fn retry<T>(
             furthest = reached;
             pauses = PAUSES_MS.iter();
         }
-        thread::sleep(Duration::from_millis(*pauses.next().ok_or(error)?));
+        thread::sleep(Duration::from_millis(*pauses.next().ok_or(error)?).max(asked.unwrap_or_default()));
     }
 }

@@ -2,8 +2,8 @@
 
 use anekit_base::{Error, Result};
 
-/// Whether `text` has the form of a Hub id, `owner/name`. A relative path can have it too, so look
-/// for one first.
+/// Whether `text` has the form of a Hub id, `owner/name` and perhaps `@revision`. A relative path can have
+/// it too, so look for one first.
 pub fn is_model_id(text: &str) -> bool {
     let is_part = |part: &str| {
         (1..=96).contains(&part.len())
@@ -13,7 +13,22 @@ pub fn is_model_id(text: &str) -> bool {
             && !part.contains("--")
             && !part.contains("..")
     };
-    text.split_once('/').is_some_and(|(owner, name)| is_part(owner) && is_part(name))
+    // Only models from before 2021 have no owner, so a mistyped folder's name need not go to the Hub.
+    let is_classic = |name: &str| {
+        ["gpt2", "distilgpt2", "bert-", "distilbert-", "roberta-", "distilroberta-", "xlm-", "albert-", "t5-"]
+            .iter()
+            .any(|start| name.starts_with(start) && !name.contains('.'))
+    };
+    let (id, revision) = split_revision(text);
+    FileName::parse(revision).is_ok()
+        && id
+            .split_once('/')
+            .map_or(is_classic(id) && is_part(id), |(owner, name)| is_part(owner) && is_part(name))
+}
+
+/// The id, and its branch, tag or commit.
+pub(crate) fn split_revision(text: &str) -> (&str, &str) {
+    text.split_once('@').unwrap_or((text, "main"))
 }
 
 fn is_hex(text: &str, digits: usize) -> bool {
@@ -34,14 +49,19 @@ impl Commit {
     }
 }
 
-/// A file's checksum, which is also its name among the blobs.
+/// A file's name among the blobs. The Hub's are checksums, and a mirror's may be anything.
 #[derive(Clone, Debug)]
 pub(crate) struct Etag(String);
 
 impl Etag {
     pub fn parse(header: &str) -> Option<Self> {
         let text = header.trim_start_matches("W/").trim_matches('"');
-        (is_hex(text, 40) || is_hex(text, 64)).then(|| Self(text.into()))
+        let is_safe = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_:=+".contains(&byte));
+        (is_safe && (1..=128).contains(&text.len())).then(|| Self(text.into()))
+    }
+
+    pub fn is_checksum(&self) -> bool {
+        is_hex(&self.0, 40) || is_hex(&self.0, 64)
     }
 
     /// Files in large-file storage go by their SHA-256, the others by git's SHA-1 of the blob.
@@ -72,14 +92,14 @@ impl<'a> FileName<'a> {
     pub fn as_str(self) -> &'a str {
         self.0
     }
+}
 
-    pub fn url_encoded(self) -> String {
-        let encode = |byte: u8| {
-            let plain = byte.is_ascii_alphanumeric() || b"-_.~/".contains(&byte);
-            if plain { char::from(byte).to_string() } else { format!("%{byte:02X}") }
-        };
-        self.0.bytes().map(encode).collect()
-    }
+pub(crate) fn url_encoded(path: &str) -> String {
+    let encode = |byte: u8| {
+        let plain = byte.is_ascii_alphanumeric() || b"-_.~/".contains(&byte);
+        if plain { char::from(byte).to_string() } else { format!("%{byte:02X}") }
+    };
+    path.bytes().map(encode).collect()
 }
 
 #[cfg(test)]
@@ -88,7 +108,8 @@ mod tests {
 
     #[test]
     fn ids_have_an_owner_and_a_name() {
-        assert!(is_model_id("Qwen/Qwen2.5-0.5B_x"));
+        assert!(["Qwen/Qwen2.5-0.5B_x", "gpt2", "a/b@v1.0", "a/b@refs/pr/3"].into_iter().all(is_model_id));
+        assert!(!["a/b@", "a/b@../x", "gpt2.onnx"].into_iter().any(is_model_id));
         for text in ["", "model", "a/b/c", "/a", "a/", "./a", "../a", "a/..", "a--b/c", "a/b c", "~/a"] {
             assert!(!is_model_id(text), "{text}");
         }
@@ -96,6 +117,6 @@ mod tests {
 
     #[test]
     fn file_names_are_escaped_in_addresses() {
-        assert_eq!(FileName::parse("a/\u{e9} #?.json").unwrap().url_encoded(), "a/%C3%A9%20%23%3F.json");
+        assert_eq!(url_encoded("a/\u{e9} #?.json"), "a/%C3%A9%20%23%3F.json");
     }
 }

@@ -11,7 +11,7 @@ use crate::cache::Cache;
 use crate::client::{Client, Lookup, Remote};
 use crate::download::Download;
 use crate::failure::{Failure, network, retry};
-use crate::names::{Commit, FileName};
+use crate::names::{Commit, FileName, split_revision};
 use crate::{HubConfig, is_model_id};
 
 /// The file whose headers tell the current commit. Nearly every model has it and needs it.
@@ -53,9 +53,12 @@ impl Source {
             Self::Hub(client) => Ok((client, retry(|| 0, || ask(client))?)),
             Self::Doubtful(client, outage) => match outage.get() {
                 Some(reason) => Err(reason.clone()),
-                None => ask(client)
-                    .map(|found| (client, found))
-                    .map_err(|failure| outage.get_or_init(|| failure.into_error()).clone()),
+                None => match ask(client) {
+                    Ok(found) => Ok((client, found)),
+                    // A Hub that is only busy may well have the file.
+                    Err(Failure::Busy(..)) => Ok((client, retry(|| 0, || ask(client))?)),
+                    Err(failure) => Err(outage.get_or_init(|| failure.into_error()).clone()),
+                },
             },
             Self::Offline(reason) => Err(reason.clone()),
         }
@@ -71,15 +74,19 @@ impl Repository {
                 "write it as owner/name, such as HuggingFaceTB/SmolLM2-135M-Instruct",
             ));
         }
-        let cache = Cache::new(&config.cache, id);
+        let (id, revision) = split_revision(id);
+        let cache = Cache::new(&config.cache, id, revision);
         let cached = cache.latest_commit();
         let (commit, source, probed) = if config.offline {
-            let offline = network("HF_HUB_OFFLINE forbids downloads", "unset HF_HUB_OFFLINE to download it");
+            let offline = network(
+                "downloads are turned off",
+                "unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download it",
+            );
             let missing = format!("{id} is not in the cache at {}", config.cache.display());
             (cached.ok_or_else(|| offline.clone().within(missing))?, Source::Offline(offline), None)
         } else {
             let client = Client::new(&config, id)?;
-            match (current_commit(&client, cached.is_some()), cached) {
+            match (current_commit(&client, revision, cached.is_some()), cached) {
                 (Ok((commit, probed)), _) => (commit, Source::Hub(client), probed),
                 (Err(error), Some(commit)) => {
                     reporter.notice(&format!("using the cached copy of {id} ({})", error.cause()));
@@ -93,11 +100,11 @@ impl Repository {
         if let Source::Hub(client) = &repository.source {
             let probe = FileName::parse(PROBE)?;
             match probed {
-                None => repository.cache.remember_absence(&repository.commit, probe),
+                None => repository.cache.remember_absence(&repository.commit, probe, true),
                 Some(_) if repository.folder.join(PROBE).is_file() => {}
                 Some(remote) => drop(repository.download(client, probe, &remote)?),
             }
-            repository.cache.set_latest_commit(&repository.commit)?;
+            repository.cache.advance_to(&repository.commit)?;
         }
         Ok(repository)
     }
@@ -137,14 +144,19 @@ impl Repository {
         if self.cache.is_absent(&self.commit, file) {
             return Ok(None);
         }
+        let was_not_found = self.cache.was_not_found(&self.commit, file);
+        if was_not_found && !matches!(self.source, Source::Hub(_)) {
+            return Ok(None);
+        }
         let missing = format!("{} of {} is not in the cache", file.as_str(), self.id);
         let (client, found) =
             self.source.look_up(&self.commit, file).map_err(|error| error.within(missing))?;
-        let Some(remote) = found.remote else {
-            self.cache.remember_absence(&self.commit, file);
-            return Ok(None);
-        };
-        self.download(client, file, &remote).map(Some)
+        if found.remote.is_none() {
+            self.cache.remember_absence(&self.commit, file, found.commit.is_some());
+        }
+        let path = found.remote.map(|remote| self.download(client, file, &remote)).transpose()?;
+        self.cache.advance_to(&self.commit)?;
+        Ok(path)
     }
 
     fn download(&self, client: &Client, file: FileName<'_>, remote: &Remote) -> Result<PathBuf> {
@@ -154,12 +166,12 @@ impl Repository {
     }
 }
 
-fn current_commit(client: &Client, is_cached: bool) -> Result<(Commit, Option<Remote>)> {
+fn current_commit(client: &Client, revision: &str, is_cached: bool) -> Result<(Commit, Option<Remote>)> {
     let probe = FileName::parse(PROBE)?;
     let found = if is_cached {
-        client.look_up("main", probe, Some(PATIENCE_WHEN_CACHED)).map_err(Failure::into_error)?
+        client.look_up(revision, probe, Some(PATIENCE_WHEN_CACHED)).map_err(Failure::into_error)?
     } else {
-        retry(|| 0, || client.look_up("main", probe, None))?
+        retry(|| 0, || client.look_up(revision, probe, None))?
     };
     match (found.commit, found.remote) {
         (Some(commit), remote) => Ok((commit, remote)),

@@ -71,7 +71,8 @@ fn ranges(server: &Server) -> Vec<String> {
 
 #[test]
 fn files_land_in_the_standard_layout_and_are_asked_for_once() {
-    let (user, server) = (User::new(), Server::start(mirror));
+    let naming_its_commit = |request: &Request| mirror(request).with("x-repo-commit", COMMIT);
+    let (user, server) = (User::new(), Server::start(naming_its_commit));
     let repository = user.open(&server).unwrap();
     assert_eq!(repository.folder(), user.path(&format!("snapshots/{COMMIT}")));
     assert_eq!(fs::read(repository.get("config.json").unwrap()).unwrap(), CONFIG);
@@ -215,6 +216,60 @@ fn a_busy_server_is_asked_again() {
         _ => mirror(request),
     });
     User::new().assert_gets_weights(&server);
+}
+
+#[test]
+fn a_bare_404_is_not_believed_for_good_and_a_busy_hub_drops_no_file() {
+    let user = User::new();
+    let lacking =
+        Server::start(
+            |request| if request.path.ends_with(".bin") { Reply::new(404) } else { mirror(request) },
+        );
+    assert_eq!(user.open(&lacking).unwrap().get_optional(WEIGHTS).unwrap(), None);
+    assert!(!user.path(".no_exist").exists());
+    user.assert_gets_weights(&Server::start(mirror));
+
+    let busy = Server::start(|_| Reply::new(429).with("retry-after", 9999));
+    let error = user.open(&busy).unwrap().get_optional("chat_template.jinja").unwrap_err();
+    assert_error(error, ErrorKind::Network, "429", "try again");
+}
+
+#[test]
+fn retry_after_is_waited_for() {
+    let first = std::sync::OnceLock::new();
+    let server =
+        Server::start(move |request| match first.get_or_init(std::time::Instant::now).elapsed().as_secs() {
+            0..3 => Reply::new(429).with("retry-after", 3),
+            _ => mirror(request),
+        });
+    User::new().assert_gets_weights(&server);
+}
+
+#[test]
+fn a_look_at_a_new_commit_leaves_the_model_whole_offline() {
+    let user = User::new();
+    user.assert_gets_weights(&Server::start(mirror));
+    let newer = Server::start(|request| mirror(request).with("x-repo-commit", "f".repeat(40)));
+    user.open(&newer).unwrap().get("config.json").unwrap();
+    user.open_with(HubConfig { offline: true, ..user.config(&newer) }).unwrap().get(WEIGHTS).unwrap();
+}
+
+#[test]
+fn a_revision_has_its_own_reference_and_a_mirror_its_own_etags() {
+    let server = Server::start(|request| {
+        mirror(request).with("etag", format!("W/\"5f3a-{}\"", request.path.len() % 2))
+    });
+    let user = User::new();
+    let open = |revision: &str, offline| {
+        let config = HubConfig { offline, ..user.config(&server) };
+        fs::read(
+            Repository::open(config, &format!("{ID}@{revision}"), Reporter::default())?.get("config.json")?,
+        )
+        .map_err(|error| Error::internal(error.to_string()))
+    };
+    assert_eq!(open("refs/pr/1", false).unwrap(), CONFIG);
+    assert!(server.requests()[0].path.contains("/resolve/refs%2Fpr%2F1/"));
+    assert!(open("refs/pr/1", true).is_ok() && open(COMMIT, true).is_ok() && open("main", true).is_err());
 }
 
 #[test]
