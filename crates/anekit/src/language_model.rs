@@ -42,7 +42,12 @@ impl LanguageModel {
 
     /// A text's token ids, with no chat template.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
-        self.0.tokenizer().encode(text)
+        self.0.tokenizer().encode_long(text)
+    }
+
+    /// The first `count` token ids of a text file, or all if it has fewer. No more of it is read than they need.
+    pub fn tokenize_file(&self, path: impl AsRef<Path>, count: usize) -> Result<Vec<u32>> {
+        self.0.tokenizer().encode_file(path.as_ref(), count)
     }
 
     /// Whether the model can take [`Prompt::messages`].

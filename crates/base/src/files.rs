@@ -6,64 +6,9 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-pub use crate::mapping::{map, map_open, release_pages};
+pub use crate::mapping::{is_mapped, map, map_open, release_pages};
+pub use crate::text::{Lines, TextReader, decode_text, read_text};
 use crate::{Error, Result, limits, staging};
-
-/// Reads UTF-8 or UTF-16 text, drops a byte-order mark and turns CRLF and CR into LF.
-pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).map_err(|error| Error::io("read", path, &error))?;
-    decode_text(bytes).map_err(|error| error.within(path.display()))
-}
-
-/// [`read_text`] for bytes already in memory.
-pub fn decode_text(bytes: Vec<u8>) -> Result<String> {
-    let text = Encoding::of(&bytes)?.decode(bytes, 1)?;
-    if text.contains('\0') {
-        return Err(not_text("it holds NUL bytes, as a binary file does"));
-    }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Encoding {
-    Utf8,
-    /// With the function that reads a code unit.
-    Utf16(fn([u8; 2]) -> u16),
-}
-
-impl Encoding {
-    /// Goes by the first four bytes.
-    pub fn of(start: &[u8]) -> Result<Self> {
-        match start {
-            [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => Err(not_text("it is UTF-32")),
-            // No text has NUL among its first characters, so that is UTF-16 without its mark.
-            [0xFF, 0xFE, ..] | [1..=255, 0, ..] => Ok(Self::Utf16(u16::from_le_bytes)),
-            [0xFE, 0xFF, ..] | [0, 1..=255, ..] => Ok(Self::Utf16(u16::from_be_bytes)),
-            _ => Ok(Self::Utf8),
-        }
-    }
-
-    pub fn decode(self, bytes: Vec<u8>, first_line: usize) -> Result<String> {
-        match self {
-            Self::Utf16(unit) => decode_utf16(&bytes, unit),
-            Self::Utf8 => String::from_utf8(bytes).map_err(|error| {
-                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-                let line = first_line + valid.iter().filter(|&&byte| byte == b'\n').count();
-                not_text(&format!("line {line} is not valid UTF-8"))
-            }),
-        }
-    }
-}
-
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
-    let (pairs, rest) = bytes.as_chunks::<2>();
-    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-    text.ok().filter(|_| rest.is_empty()).ok_or_else(|| not_text("it is neither UTF-8 nor valid UTF-16"))
-}
-
-pub(crate) fn not_text(why: &str) -> Error {
-    Error::invalid(format!("cannot read this as text: {why}"), "save it as UTF-8")
-}
 
 /// Reads a JSON file that is within [`limits::JSON`], in any encoding that [`read_text`] takes.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -111,6 +56,31 @@ pub fn join_within(folder: &Path, relative: &str) -> Result<PathBuf> {
     Ok(folder.join(relative))
 }
 
+/// As [`join_within`], for data that is read: nor may a link lead out of the model. A download's links lead into the
+/// Hugging Face cache, and those of a compiled program into its compiled folder.
+pub fn data_within(folder: &Path, relative: &str) -> Result<PathBuf> {
+    let path = join_within(folder, relative)?;
+    let (Ok(target), Ok(home)) = (path.canonicalize(), Path::new(".").join(folder).canonicalize()) else {
+        return Ok(path);
+    };
+    let is_a_download = |above: &&Path| {
+        above.ends_with("snapshots")
+            && above
+                .parent()
+                .and_then(Path::file_name)
+                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"))
+    };
+    let cache = home.ancestors().find(is_a_download).and_then(|snapshots| snapshots.ancestors().nth(2));
+    let compiled = home.ancestors().nth(2).filter(|root| root.join("plan.json").exists());
+    if [Some(&*home), cache, compiled].into_iter().flatten().any(|root| target.starts_with(root)) {
+        return Ok(path);
+    }
+    Err(Error::invalid(
+        format!("{} is a link that leaves the model's folder", path.display()),
+        "if you trust the model, put a copy of the file or a hard link in its place",
+    ))
+}
+
 /// Writes beside `path` and renames, so that a failure leaves an older file as it was.
 pub fn write_atomically(
     path: &Path,
@@ -126,6 +96,10 @@ pub fn write_atomically(
         write_to(path)
     } else {
         staging::with(&staging::beside(path), |staging| {
+            // First, so that a private file's new contents are never open to others.
+            if let Ok(old) = fs::metadata(path) {
+                File::create(staging)?.set_permissions(old.permissions())?;
+            }
             write_to(staging).and_then(|()| fs::rename(staging, path))
         })
     };
@@ -148,27 +122,6 @@ pub fn create_folder(path: &Path) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn text_is_the_same_however_it_was_saved() {
-        let windows = "caf\u{e9}\r\n\u{4e2d}\r\n";
-        let marked = format!("\u{feff}{windows}");
-        let mut saved = vec![windows.into(), marked.clone().into_bytes(), "caf\u{e9}\r\u{4e2d}\r".into()];
-        for text in [windows, &marked] {
-            saved.push(text.encode_utf16().flat_map(u16::to_le_bytes).collect());
-            saved.push(text.encode_utf16().flat_map(u16::to_be_bytes).collect());
-        }
-        for bytes in saved {
-            assert_eq!(decode_text(bytes).unwrap(), "caf\u{e9}\n\u{4e2d}\n");
-        }
-    }
-
-    #[test]
-    fn other_encodings_are_refused_with_the_line() {
-        let error = decode_text(b"fine\ncaf\xe9\n".to_vec()).unwrap_err();
-        assert!(error.cause().contains("line 2"), "{error}");
-        assert!(decode_text(b"ab\0\0cd".to_vec()).unwrap_err().cause().contains("binary"));
-    }
 
     #[test]
     fn invalid_json_is_quoted() {

@@ -4,12 +4,14 @@ mod error;
 mod event;
 pub mod files;
 pub mod folders;
+mod keys;
 pub mod limits;
-mod lines;
 mod mapping;
 pub mod plot;
 pub mod staging;
+mod text;
 
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Reporter};
-pub use lines::Lines;
+pub use keys::Keys;
+pub use text::Lines;

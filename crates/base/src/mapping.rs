@@ -1,14 +1,17 @@
 //! Files that are read where they lie.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use bytes::Bytes;
 use memmap2::{Mmap, MmapOptions, UncheckedAdvice};
 
 use crate::{Error, Result};
+
+static MAPPED_FILES: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 
 fn mappings() -> MutexGuard<'static, Vec<Weak<Mmap>>> {
     static ALL: Mutex<Vec<Weak<Mmap>>> = Mutex::new(Vec::new());
@@ -32,7 +35,14 @@ pub fn map(path: &Path) -> Result<Bytes> {
         // Pipes cannot be mapped, and reading a folder gives the right error.
         return fs::read(path).map(Bytes::from).map_err(fail);
     }
+    MAPPED_FILES.lock().unwrap_or_else(PoisonError::into_inner).extend(path.canonicalize());
     map_open(&file).map_err(fail)
+}
+
+/// Whether this process has mapped the file, under any name but a hard link's.
+pub fn is_mapped(path: &Path) -> bool {
+    path.canonicalize()
+        .is_ok_and(|path| MAPPED_FILES.lock().unwrap_or_else(PoisonError::into_inner).contains(&path))
 }
 
 /// [`map`] for a file that is open, and that nothing writes to any more.

@@ -33,3 +33,8 @@ pub fn read(value: &str, only_input: Option<&str>) -> Result<Vec<(String, Tensor
 fn named(value: &str) -> Option<(&str, &str)> {
     value.split_once('=').filter(|_| !Path::new(value).exists())
 }
+
+/// The files that these values name.
+pub fn paths(values: &[String]) -> impl Iterator<Item = &Path> {
+    values.iter().map(|value| Path::new(named(value).map_or(value.as_str(), |(_, path)| path)))
+}

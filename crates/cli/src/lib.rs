@@ -2,6 +2,7 @@
 
 mod commands;
 mod inputs;
+mod output;
 mod progress;
 mod signals;
 mod terminal;

@@ -63,6 +63,10 @@ pub struct BlobEntry {
 }
 
 impl BlobFile {
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub fn new(bytes: Bytes) -> Self {
         Self { bytes }
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anekit_base::{Error, Result, files, limits};
+use anekit_base::{Error, Result, files, folders, limits};
 use anekit_ir::{DType, Tensor, Type};
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
@@ -15,6 +15,33 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
 const FLOATS: [(Dtype, DType); 3] =
     [(Dtype::F32, DType::Fp32), (Dtype::F16, DType::Fp16), (Dtype::BF16, DType::Bf16)];
+
+/// The files that a model's weights may start from, in the order in which transformers looks for them.
+pub fn first_files(config: &Value) -> Result<Vec<String>> {
+    match config["transformers_weights"].as_str() {
+        Some(name) if name.ends_with(".safetensors") || is_index(name.as_ref()) => Ok(vec![name.into()]),
+        Some(name) => Err(Error::invalid(
+            format!("transformers_weights names {name:?}, which is no safetensors file or index"),
+            "correct config.json",
+        )),
+        None => Ok(vec![SINGLE_FILE.into(), INDEX_FILE.into()]),
+    }
+}
+
+pub fn is_index(path: &Path) -> bool {
+    path.to_string_lossy().ends_with(".safetensors.index.json")
+}
+
+fn no_weights(folder: &Path, wanted: &str) -> Error {
+    let files = folders::files_below(folder).unwrap_or_default();
+    let with = |ending: &str| files.iter().find(|file| file.extension().is_some_and(|own| own == ending));
+    let remedy = match (with("onnx"), with("gguf")) {
+        (Some(file), _) => format!("it has an ONNX model: give {} to `anekit run`", folder.join(file).display()),
+        (_, Some(_)) => "GGUF weights are not read; name the same model in safetensors".into(),
+        _ => "save the model with `save_pretrained`, which writes safetensors; pickled .bin weights are not read".into(),
+    };
+    Error::invalid(format!("{} holds no {wanted}", folder.display()), remedy)
+}
 
 #[derive(Deserialize)]
 pub struct Index {
@@ -37,17 +64,18 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// The files that make up the checkpoint in `folder`. With an index, only those that it lists.
+    /// The files that make up the checkpoint in `folder`: one, or an index and the shards that it lists.
     pub fn files(folder: &Path) -> Result<Vec<PathBuf>> {
-        let (index, single) = (folder.join(INDEX_FILE), folder.join(SINGLE_FILE));
-        if !index.exists() && !single.exists() {
-            let remedy = "save the model with `save_pretrained`, which writes safetensors; pickled .bin weights are not read";
-            return Err(Error::invalid(format!("{} holds no {SINGLE_FILE}", folder.display()), remedy));
+        let config = folder.join("config.json");
+        let names = first_files(&if config.exists() { files::read_json(&config)? } else { Value::Null })?;
+        let paths = names.iter().map(|name| files::join_within(folder, name)).collect::<Result<Vec<_>>>()?;
+        let Some(index) = paths.into_iter().find(|path| path.exists()) else {
+            return Err(no_weights(folder, &names[0]));
+        };
+        if !is_index(&index) {
+            return Ok(vec![index]);
         }
-        if !index.exists() {
-            return Ok(vec![single]);
-        }
-        let present = |shard: &str| match files::join_within(folder, shard)? {
+        let present = |shard: &str| match files::data_within(folder, shard)? {
             path if path.exists() => Ok(path),
             path => Err(Error::invalid(
                 format!("{INDEX_FILE} lists {}, which is missing", path.display()),
@@ -62,7 +90,7 @@ impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
         let paths = Self::files(folder)?;
         let [index, shards @ ..] = &paths[..] else { unreachable!("a checkpoint has a file") };
-        if !index.ends_with(INDEX_FILE) {
+        if !is_index(index) {
             return Self::open_file(index);
         }
         let (index, mut tensors) = (files::read_json::<Index>(index)?, HashMap::new());

@@ -12,7 +12,6 @@ use anekit_runtime::{Session, Settings};
 use anekit_text::Tokenizer;
 
 use crate::adapter::Adapter;
-use crate::checkpoint::Checkpoint;
 use crate::decoder::{self, Decoder, Spec};
 use crate::generate::Prompt;
 use crate::pretrained::Pretrained;
@@ -64,9 +63,14 @@ fn name_of(model: &Path, adapter: Option<&Adapter>) -> String {
 
 fn key_of(folder: &Path, adapter: Option<&Adapter>, settings: &Settings) -> Result<Key> {
     let mut key = Key::new("language model");
-    let text_files = Tokenizer::FILES.iter().map(|name| folder.join(name)).filter(|path| path.exists());
+    // How to sample is read from the model's own folder at each load.
+    let text_files = Tokenizer::FILES
+        .iter()
+        .filter(|name| **name != "generation_config.json")
+        .map(|name| folder.join(name))
+        .filter(|path| path.exists());
     for path in
-        text_files.chain(Checkpoint::files(folder)?).chain(adapter.into_iter().flat_map(Adapter::files))
+        text_files.chain(source::weight_files(folder)?).chain(adapter.into_iter().flat_map(Adapter::files))
     {
         key.add(&path.file_name().unwrap_or_default().to_string_lossy());
         key.add_file(&path, &settings.cache)?;
@@ -137,11 +141,11 @@ fn samples(tokenizer: &Tokenizer, spec: &Spec, texts: &[String]) -> Result<Vec<V
         .map(|step| (step * 37 % spec.prefill_width * spec.vocabulary / spec.prefill_width) as u32);
     // A tokenizer or template that cannot take the built-in text is no reason to fail.
     let built_in = [Prompt::user(second_half), Prompt::raw(SAMPLE_TEXT)]
-        .map(|prompt| prompt.encode(tokenizer).unwrap_or_default());
+        .map(|prompt| prompt.encode(tokenizer, usize::MAX).unwrap_or_default());
     let mut samples: Vec<Vec<u32>> = built_in.into_iter().chain([spread.collect()]).collect();
     samples.iter_mut().for_each(|tokens| tokens.truncate(spec.prefill_width.min(spec.context)));
     for text in texts {
-        samples.extend(tokenizer.encode(text)?.chunks(spec.context).map(<[u32]>::to_vec));
+        samples.extend(tokenizer.encode_long(text)?.chunks(spec.context).map(<[u32]>::to_vec));
     }
     samples.iter_mut().for_each(|tokens| tokens.retain(|&token| (token as usize) < spec.vocabulary));
     Ok(samples)

@@ -2,12 +2,36 @@
 
 use std::path::Path;
 
-use anekit_base::{Error, Result, files, limits};
+use anekit_base::{Error, Keys, Result, files, limits};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::families::{self, Family};
 use crate::net::{Activation, Reach};
+
+/// Keys of any `config.json` that are acted on, or change nothing in what anekit computes.
+const COMMON_KEYS: &str = "architectures model_type tokenizer_class transformers_weights tie_word_embeddings \
+    vocab_size initializer_range id2label label2id num_labels problem_type _* *_version *_token_id *_token_ids \
+    dtype torch_dtype use_bfloat16 *dropout *_dropout_prob *_pdrop gradient_checkpointing return_dict torchscript \
+    chunk_size_feed_forward tie_encoder_decoder tf_legacy_loss task_specific_params finetuning_task prefix \
+    attn_implementation transformers.js_config unsloth_* name_or_path";
+/// A family that does not read one of these ignores it in transformers too.
+const DECODER_KEYS: &str = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads \
+    head_dim max_position_embeddings rms_norm_eps hidden_act hidden_activation attention_bias mlp_bias rope_theta \
+    rope_scaling rope_parameters rope_local_base_freq partial_rotary_factor original_max_position_embeddings \
+    sliding_window sliding_window_pattern use_sliding_window max_window_layers layer_types query_pre_attn_scalar \
+    pretraining_tp is_llama_config max_sequence_length seq_length is_decoder \
+    n_embd n_head n_layer n_positions n_inner n_ctx activation_function layer_norm_epsilon scale_attn_weights \
+    reorder_and_upcast_attn summary_* text_config vision_config *_token_index mm_tokens_per_image";
+
+/// Refuses the keys of a `config.json` that are neither common nor among `own`.
+pub(crate) fn check_keys(json: &Value, own: &str, neutral: &[(&str, &str)]) -> Result<()> {
+    let others =
+        json.as_object().into_iter().flatten().filter(|(name, _)| !anekit_text::GENERATION_KEYS.lists(name));
+    let others = others.map(|(name, value)| (name.clone(), value.clone())).collect();
+    let remedy = "use a model without it; if it changes nothing in the model, delete it from the file";
+    Keys { known: &[COMMON_KEYS, own], neutral }.check(&others, remedy)
+}
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -63,6 +87,13 @@ impl Config {
             ));
         }
         let config @ Self { heads, key_heads, .. } = (fields.family.read)(fields)?;
+        for part in [json, &json["text_config"]] {
+            check_keys(
+                part,
+                DECODER_KEYS,
+                &[("is_causal", "true"), ("n_special", "0"), ("predict_special_tokens", "true")],
+            )?;
+        }
         if !heads.is_multiple_of(key_heads) {
             return Err(malformed(format!(
                 "{heads} attention heads cannot share {key_heads} key heads evenly"

@@ -158,8 +158,10 @@ impl LanguageModel {
     /// Checks that tokens fit the context and the vocabulary. Nothing is ever cut silently.
     pub(crate) fn check(&self, tokens: &[u32], what: &str, if_too_long: &str) -> Result<()> {
         if tokens.len() > self.context {
+            // A long text is not tokenized to its end.
+            let count = format!("{}{}", if tokens.len() > 1000 { "at least " } else { "" }, tokens.len());
             return Err(Error::invalid(
-                format!("the {what} has {} tokens, and the context holds {}", tokens.len(), self.context),
+                format!("the {what} has {count} tokens, and the context holds {}", self.context),
                 if_too_long,
             ));
         }
@@ -185,6 +187,10 @@ fn open_adapter(adapter: Option<&Path>, model: &Path, settings: &Settings) -> Re
             "name the Hub id or the checkpoint folder that it was compiled from",
         ));
     }
+    // The one beside the model is applied anyway.
+    let adapter = adapter.filter(|adapter| {
+        !model.join(adapter::CONFIG_FILE).exists() || adapter.canonicalize().ok() != model.canonicalize().ok()
+    });
     adapter.map(|adapter| Adapter::open(adapter, model, &settings.reporter)).transpose()
 }
 

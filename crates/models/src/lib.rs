@@ -27,4 +27,4 @@ pub use generate::{Finish, GenerateOptions, Generation, Prompt};
 pub use language_model::{LanguageModel, Score};
 pub use net::{Net, Positions, Reach, Start, Weights};
 pub use pretrained::Pretrained;
-pub use source::{locate, locate_without_weights};
+pub use source::{locate, locate_without_weights, weight_files};

@@ -43,7 +43,11 @@ impl Pretrained {
                 format!("{}: the weights hold {name}, which {setting} leaves out", folder.display()),
                 "check that config.json belongs to these weights",
             )),
-            None => Ok(Self { config, weights, zeros: None }),
+            None => {
+                let mut model = Self { config, weights, zeros: None };
+                Adapter::beside(folder)?.map_or(Ok(()), |adapter| adapter.merge_into(&mut model))?;
+                Ok(model)
+            }
         }
     }
 

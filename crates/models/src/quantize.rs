@@ -51,7 +51,7 @@ impl Weights<'_> {
 /// The text, and then tokens from all over the vocabulary.
 fn tokens(tokenizer: &Tokenizer, spec: &Spec) -> Vec<u32> {
     // A tokenizer or template that cannot take the built-in text is no reason to fail.
-    let encode = |prompt: Prompt| prompt.encode(tokenizer).unwrap_or_default();
+    let encode = |prompt: Prompt| prompt.encode(tokenizer, usize::MAX).unwrap_or_default();
     let passage = |text: &str| match text.strip_prefix("? ").and_then(|text| text.split_once('\n')) {
         Some((question, answer)) => [encode(Prompt::user(question)), encode(Prompt::raw(answer))].concat(),
         None => encode(Prompt::raw(text)),

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use anekit_base::{Error, Reporter, Result, files};
 use anekit_hub::{HubConfig, Repository, is_model_id};
 use anekit_text::Tokenizer;
+use serde_json::Value;
 
-use crate::checkpoint::{INDEX_FILE, Index, SINGLE_FILE};
+use crate::adapter::{self, Adapter};
+use crate::checkpoint::{Checkpoint, Index, SINGLE_FILE, first_files, is_index};
 use crate::config::Config;
 
 pub fn locate(model: &Path, reporter: &Reporter) -> Result<PathBuf> {
@@ -34,6 +36,13 @@ fn find(model: &Path, download: impl FnOnce(&str) -> Result<PathBuf>) -> Result<
     if model.is_dir() {
         return Ok(model.to_owned());
     }
+    if model.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf")) {
+        let cause = format!("{} is a GGUF model, and those are not read", model.display());
+        return Err(Error::unsupported(
+            cause,
+            "name the same model in safetensors, by its Hub id or its folder",
+        ));
+    }
     if model.exists() {
         let remedy = "name a checkpoint's folder or a Hub id; for a MIL program use `anekit run`";
         return Err(Error::invalid(format!("{} is a file, not a language model", model.display()), remedy));
@@ -55,12 +64,30 @@ fn download(id: &str, reporter: &Reporter) -> Result<PathBuf> {
     for file in &Tokenizer::FILES[1..] {
         repository.get_optional(file)?;
     }
-    match repository.get_optional(INDEX_FILE)? {
-        Some(index) => files::read_json::<Index>(&index)?
-            .shards()
-            .iter()
-            .try_for_each(|shard| repository.get(shard).map(drop))?,
-        None => drop(repository.get(SINGLE_FILE)?),
+    let config = files::read_json(&repository.get("config.json")?)?;
+    if !fetch_weights(&config, |name| repository.get_optional(name))? {
+        repository.get(SINGLE_FILE)?;
     }
     Ok(repository.folder().to_owned())
+}
+
+/// Asks `fetch` for each file of a checkpoint, and of an adapter beside it. Says whether there are weights.
+pub fn fetch_weights(config: &Value, fetch: impl Fn(&str) -> Result<Option<PathBuf>>) -> Result<bool> {
+    if fetch(adapter::CONFIG_FILE)?.is_some() {
+        fetch(adapter::WEIGHTS_FILE)?;
+    }
+    for name in first_files(config)? {
+        let Some(path) = fetch(&name)? else { continue };
+        if is_index(&path) {
+            files::read_json::<Index>(&path)?.shards().iter().try_for_each(|shard| fetch(shard).map(drop))?;
+        }
+        return Ok(true);
+    }
+    Ok(false)
+}
+
+/// All that the weights in `folder` are made from.
+pub fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let beside = Adapter::beside(folder)?;
+    Ok(Checkpoint::files(folder)?.into_iter().chain(beside.iter().flat_map(Adapter::files)).collect())
 }

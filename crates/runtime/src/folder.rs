@@ -1,20 +1,20 @@
 //! The compiled folder: `plan.json`, a folder for each program, and the weight files that they share.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anekit_base::{Error, Result, files, staging};
+use anekit_base::{Error, Result, files, folders, limits, staging};
 use anekit_compiler::{Chip, Function, Placement};
 use anekit_formats::blob::BlobWriter;
-use anekit_formats::mil;
+use anekit_formats::mil::{self, WeightFiles};
 use anekit_ir::{Constant, DType, Graph};
 use serde::{Deserialize, Serialize};
 
 use crate::Settings;
-use crate::cache::Key;
-use crate::device::Source;
+use crate::cache::{Key, hash_file};
+use crate::device::{HeldProgram, Source};
 use crate::guard::Assurance;
 
 const PLAN_FILE: &str = "plan.json";
@@ -41,11 +41,15 @@ pub struct Plan {
     pub reference: Option<Function<String>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub accuracy: Option<Assurance>,
+    /// The BLAKE3 hash of each file of weights. A cache entry has its own record.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    checksums: BTreeMap<String, String>,
 }
 
 pub struct CompiledFolder {
     pub path: PathBuf,
     pub plan: Plan,
+    weights: WeightFiles,
 }
 
 impl CompiledFolder {
@@ -100,10 +104,18 @@ impl CompiledFolder {
         {
             return Err(damaged(&"its reference has other ports than its function"));
         }
-        Ok(Self { path: path.to_owned(), plan })
+        Ok(Self { path: path.to_owned(), plan, weights: WeightFiles::default() })
     }
 
+    /// They stay as they are now, whatever becomes of the folder.
     pub fn functions(&self) -> Result<Vec<Function<Source>>> {
+        for (name, checksum) in &self.plan.checksums {
+            let file = files::data_within(&self.path, name)?;
+            if hash_file(&file)? != *checksum {
+                let cause = format!("{} is damaged: it does not match its checksum", file.display());
+                return Err(Error::invalid(cause, "copy the folder again, or compile the model again"));
+            }
+        }
         self.plan.functions.iter().map(|function| self.located(function)).collect()
     }
 
@@ -113,7 +125,10 @@ impl CompiledFolder {
 
     fn located(&self, function: &Function<String>) -> Result<Function<Source>> {
         function.try_map(|_, step| {
-            Ok(Source::File(files::join_within(&self.path, &step.program)?.join("model.mil"), None))
+            let folder = files::data_within(&self.path, &step.program)?;
+            let (path, weights) = (folder.join("model.mil"), files::data_within(&folder, mil::WEIGHT_FILE)?);
+            let (text, file) = (limits::MODEL_FILE.read_text(&path)?, self.weights.open(&weights)?);
+            Ok(Source::Held(HeldProgram { path, text, weights: (weights, file) }.into()))
         })
     }
 
@@ -160,6 +175,7 @@ impl Artifacts {
             encoder: None,
             reference: None,
             accuracy: None,
+            checksums: BTreeMap::new(),
         };
         Ok(Self { plan, programs, weights })
     }
@@ -293,6 +309,16 @@ fn files_of(plan: &serde_json::Value) -> HashSet<PathBuf> {
     folders.enumerate().flat_map(own).collect()
 }
 
+fn add_checksums(root: &Path) -> Result<()> {
+    let mut plan = CompiledFolder::open(root)?.plan;
+    for file in folders::files_below(root)? {
+        if file.starts_with("weights") || file.extension().is_some_and(|ending| ending == "safetensors") {
+            plan.checksums.insert(file.to_string_lossy().into(), hash_file(&root.join(file))?);
+        }
+    }
+    files::write_json(&root.join(PLAN_FILE), &plan)
+}
+
 /// Lets `fill` make a compiled folder beside `out`, and then moves it there. An earlier compiled
 /// folder is replaced, unless it holds files that neither it nor the new one accounts for: the user's.
 pub fn publish(out: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<CompiledFolder> {
@@ -312,7 +338,7 @@ pub fn publish(out: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Com
     let target = if out.exists() { fs::canonicalize(out) } else { std::path::absolute(out) };
     let target = target.map_err(|error| Error::io("write", out, &error))?;
     staging::with(&staging::beside(&target), |staging| {
-        files::create_folder(staging).and_then(|()| fill(staging))?;
+        files::create_folder(staging).and_then(|()| fill(staging)).and_then(|()| add_checksums(staging))?;
         let old_files = files_of(&old_plan);
         let is_ours = |file: &Path| {
             old_files.contains(file) || file.ends_with(".DS_Store") || staging.join(file).is_file()

@@ -7,6 +7,7 @@ use anekit_base::{Error, Result};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value};
 
+use crate::python;
 use crate::settings::ChatTemplates;
 use crate::tojson::tojson;
 
@@ -21,6 +22,14 @@ pub struct Message {
     pub role: String,
     /// What they say.
     pub content: String,
+    /// What the assistant thought first, for templates that show it.
+    pub reasoning_content: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into(), reasoning_content: None }
+    }
 }
 
 /// What a template passed to `raise_exception`.
@@ -44,9 +53,11 @@ pub(crate) fn render(
     if messages.is_empty() {
         return Err(Error::invalid("the conversation is empty", "give at least one message"));
     }
-    let source = without_generation_tags(default_template(templates)?);
-    let turn =
-        |message: &Message| Value::from_pairs([("role", &message.role), ("content", &message.content)]);
+    let source = python::with_percent_filters(&without_generation_tags(default_template(templates)?));
+    let turn = |message: &Message| {
+        let thought = message.reasoning_content.as_ref().map(|thought| ("reasoning_content", thought));
+        Value::from_pairs([("role", &message.role), ("content", &message.content)].into_iter().chain(thought))
+    };
     let variables = named_tokens.iter().map(|(name, token)| (name.as_str(), Value::from(token))).chain([
         ("messages", messages.iter().map(turn).collect()),
         ("add_generation_prompt", Value::from(asks_for_reply)),
@@ -79,7 +90,7 @@ fn environment<'a>(fuel: u64) -> Result<Environment<'a>, minijinja::Error> {
     let mut jinja = Environment::new();
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     jinja.set_fuel(Some(fuel));
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    python::imitate(&mut jinja);
     jinja.add_filter("tojson", tojson);
     jinja.add_function("raise_exception", |message: String| -> Result<Value, minijinja::Error> {
         Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Objection(message)))

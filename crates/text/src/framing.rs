@@ -10,7 +10,7 @@ use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
 use tokenizers::utils::truncation::truncate_encodings;
 use tokenizers::{Encoding, NormalizerWrapper, PostProcessor, PreTokenizerWrapper, TruncationParams};
 
-use crate::settings::read_optional;
+use crate::settings::{class_by_model, read_optional};
 use crate::tokenizer::{CANNOT_ENCODE, Tokenizer, guarded};
 
 /// Bytes of a text that are tried first, since `tokenizers` takes about 100 bytes for each.
@@ -46,14 +46,15 @@ struct Overrides {
 }
 
 impl Framer {
-    /// `default_class` is the tokenizer class of the model's family. `limit` counts special tokens too.
+    /// `default_class` is for a folder with no `config.json`. `limit` counts special tokens too.
     pub fn open(folder: &Path, default_class: &str, lower_cases: bool, limit: usize) -> Result<Self> {
         let overrides: Overrides = read_optional(&folder.join("tokenizer_config.json"))?;
         if let Some(side) = overrides.truncation_side.as_ref().filter(|side| *side != "right") {
             let cause = format!("truncation_side {side:?} is not implemented");
             return Err(Error::unsupported(cause, "use a model that cuts texts at their end"));
         }
-        let class = overrides.tokenizer_class.as_deref().unwrap_or(default_class).trim_end_matches("Fast");
+        let class = overrides.tokenizer_class.clone().or(class_by_model(folder)?);
+        let class = class.as_deref().unwrap_or(default_class).trim_end_matches("Fast");
         let mut inner = Tokenizer::open(folder)?.into_inner();
         guarded("the tokenizer cannot be set up", || {
             overrides.apply(class, &mut inner)?;

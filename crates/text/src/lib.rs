@@ -3,9 +3,12 @@
 
 mod bytes;
 mod chat;
+mod control;
 mod defaults;
+mod filters;
 mod framing;
 mod long_text;
+mod python;
 mod replies;
 mod sampling;
 mod settings;
@@ -15,7 +18,8 @@ mod tojson;
 mod tokenizer;
 
 pub use chat::Message;
-pub use defaults::GenerationDefaults;
+pub use defaults::{GENERATION_KEYS, GenerationDefaults};
+pub use filters::Filters;
 pub use framing::{Framed, Framer};
 pub use sampling::{Sampler, Sampling};
 pub use stop::StopFilter;

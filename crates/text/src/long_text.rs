@@ -17,9 +17,10 @@ pub(crate) struct Located {
     pub bytes: Range<usize>,
 }
 
-/// Appends to `ids` what `locate` would give for all of `text`.
+/// Appends to `ids` what `locate` would give for `text`, but may stop once there are more than `limit`.
 pub(crate) fn encode(
     text: &str,
+    limit: usize,
     locate: impl Fn(&str) -> Result<Vec<Located>>,
     ids: &mut Vec<u32>,
 ) -> Result<()> {
@@ -33,6 +34,12 @@ pub(crate) fn encode(
     };
     let ((mut range, mut tokens), mut done) = (piece(0, PIECE)?, 0);
     while range.end < text.len() {
+        let is_settled = |token: &&Located| token.bytes.end + OVERLAP < range.end;
+        let settled = || starting_in(&tokens, done..usize::MAX).take_while(is_settled);
+        if ids.len() + settled().count() > limit {
+            ids.extend(settled().map(|token| token.id));
+            return Ok(());
+        }
         let (next_range, next_tokens) = piece(range.end - OVERLAP, PIECE)?;
         let joint = range.end - OVERLAP / 2;
         let around = joint - OVERLAP / 4..joint + OVERLAP / 4;

@@ -1,5 +1,5 @@
-//! Finds the assistant's replies in a conversation, for any chat template: a reply is what the
-//! template adds to the prompt that asks for it.
+//! Finds the assistant's replies in a conversation, for any chat template, by rendering it with marks in place
+//! of a reply and of the message before it. So a template may rewrite earlier turns.
 
 use std::ops::Range;
 
@@ -7,30 +7,56 @@ use anekit_base::{Error, Result};
 
 use crate::Message;
 
-/// The bytes of `whole` that hold the last of `messages` and the mark that ends its turn.
+const QUESTION: &str = "\u{fdd1}";
+const REPLY: &str = "\u{fdd2}";
+
+/// Bytes of the whole conversation.
+pub(crate) struct Reply {
+    /// From where the prompt for it ends, to the end of its content.
+    pub words: Range<usize>,
+    /// How far what follows would be there if the conversation ended with it.
+    pub closing_end: usize,
+}
+
 /// `render` takes messages, and whether to ask for a reply.
 pub(crate) fn locate(
     whole: &str,
-    messages: &[Message],
+    (messages, turn): (&[Message], usize),
     render: impl Fn(&[Message], bool) -> Result<String>,
-) -> Result<Range<usize>> {
-    let Some((reply, before @ [_, ..])) = messages.split_last() else {
+) -> Result<Reply> {
+    if turn == 0 {
         return Err(Error::invalid("the assistant speaks first", "begin with a user's message"));
-    };
-    let (prompt, content) = (render(before, true)?, reply.content.trim());
-    let (start, end) = (shared_length(whole, &prompt), shared_length(whole, &render(messages, false)?));
-    let turn = whole.get(start..end).unwrap_or_default();
-    // Some prompts go on, with an opening `<think>` for example, where a finished turn has its words.
-    let follows_prompt = start == prompt.len() || turn.trim_start().starts_with(content);
-    if !follows_prompt || !turn.contains(content) {
-        return Err(Error::unsupported(
-            format!("the chat template drops or rewrites message {}, or what precedes it", messages.len()),
+    }
+    let dropped = |what: &str| {
+        Error::unsupported(
+            format!("the chat template drops or rewrites {what}message {}", turn + 1),
             "write the conversation out as the model should see it, under the key \"text\"",
-        ));
+        )
+    };
+    let after = |text: &str, mark| text.rsplit_once(mark).map(|(_, rest)| rest.to_owned());
+    let mut marked = messages.to_vec();
+    marked[turn].content = REPLY.into();
+    let without_reply = render(&marked, false)?;
+    let (before, tail) = without_reply.split_once(REPLY).ok_or_else(|| dropped(""))?;
+    let words_end = whole.strip_suffix(tail).ok_or_else(|| dropped(""))?.len();
+    let closing = after(&render(&marked[..=turn], false)?, REPLY).unwrap_or_default();
+
+    marked[turn - 1].content = QUESTION.into();
+    let between = render(&marked, false)?.split(REPLY).next().and_then(|start| after(start, QUESTION));
+    let asking = after(&render(&marked[..turn], true)?, QUESTION);
+    let (between, asking) = between.zip(asking).ok_or_else(|| dropped("what precedes "))?;
+    // Some prompts go on, with an opening `<think>` for example, where a finished turn has its words.
+    let own_opening = between.len() - shared_length(&between, &asking);
+    let start = before.len().saturating_sub(own_opening).min(shared_length(whole, before)).min(words_end);
+
+    let thought = messages[turn].reasoning_content.as_deref().unwrap_or_default().trim();
+    if turn + 1 == messages.len() && !whole[start..].contains(thought) {
+        return Err(dropped("the reasoning_content of "));
     }
     // Generation stops at the mark, so the line break after it is never the model's to write.
-    let has_mark = !turn.trim_end().ends_with(content) || content.is_empty();
-    Ok(start..if has_mark { start + turn.trim_end().len() } else { end })
+    let closing = &tail[..shared_length(tail, &closing)];
+    let closing = if closing.trim().is_empty() { closing } else { closing.trim_end() };
+    Ok(Reply { words: start..words_end, closing_end: words_end + closing.len() })
 }
 
 fn shared_length(whole: &str, part: &str) -> usize {

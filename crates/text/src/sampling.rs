@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use anekit_base::{Error, Result};
 
-/// How tokens are chosen. The steps apply in this order: penalty, temperature, top-k, top-p.
+/// How tokens are chosen. The steps apply in this order: penalty, temperature, top-k, top-p, min-p.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {
     /// Divides the logits; 0 always takes the likeliest token.
@@ -13,13 +13,16 @@ pub struct Sampling {
     pub top_k: usize,
     /// Keeps the fewest tokens whose probabilities add up to this; 1 keeps all.
     pub top_p: f32,
+    /// Keeps the tokens with at least this share of the likeliest one's probability; 0 keeps all.
+    pub min_p: f32,
     /// Above 1, makes tokens that have already appeared less likely.
     pub repetition_penalty: f32,
 }
 
 impl Sampling {
     /// Always the likeliest token.
-    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, repetition_penalty: 1.0 };
+    pub const GREEDY: Self =
+        Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, repetition_penalty: 1.0 };
 
     /// Refuses values that have no meaning.
     pub fn validate(&self) -> Result<()> {
@@ -36,6 +39,12 @@ impl Sampling {
             "use 0 for the likeliest token, or more, such as 0.7",
         )?;
         check((0.0..=1.0).contains(&top_p), "top-p", top_p, "use a number from 0 to 1; 1 turns it off")?;
+        check(
+            (0.0..=1.0).contains(&self.min_p),
+            "min-p",
+            self.min_p,
+            "use a number from 0 to 1; 0 turns it off",
+        )?;
         let is_valid = penalty.is_finite() && penalty > 0.0;
         check(is_valid, "the repetition penalty", penalty, "use a number above 0; 1 turns it off")
     }
@@ -85,8 +94,13 @@ impl Sampler {
 
     /// The next token. `history` is the prompt and the tokens so far. Greedy picking takes the
     /// lowest id among equals; NaN ranks below every number.
-    pub fn pick(&mut self, logits: &[f32], history: &[u32]) -> u32 {
+    pub fn pick(&mut self, logits: &[f32], history: &[u32], forbidden: impl IntoIterator<Item = u32>) -> u32 {
         self.penalize(&logits[..logits.len().min(self.vocab)], history);
+        for id in forbidden {
+            if let Some(score) = self.scores.get_mut(id as usize) {
+                *score = f32::NEG_INFINITY;
+            }
+        }
         let (mut best, mut highest) = (0, f32::NEG_INFINITY);
         for (id, &score) in (0..).zip(&self.scores) {
             if score > highest {
@@ -106,6 +120,7 @@ impl Sampler {
         if let Some(last) = self.last_of_top_p() {
             self.candidates.retain(|candidate| likelier_first(candidate, &last).is_le());
         }
+        self.candidates.retain(|candidate| candidate.weight >= self.sampling.min_p);
         let mut remaining = self.random.f64() * mass(&self.candidates);
         let drawn = self.candidates.iter().find(|candidate| {
             remaining -= f64::from(candidate.weight);
@@ -192,9 +207,9 @@ mod tests {
     #[test]
     fn greedy_takes_the_lowest_id_among_ties() {
         let logits = [f32::NAN, 1.0, 3.0, 3.0, 9.0];
-        assert_eq!(Sampler::new(Sampling::GREEDY, 0, 4).pick(&logits, &[]), 2);
+        assert_eq!(Sampler::new(Sampling::GREEDY, 0, 4).pick(&logits, &[], []), 2);
         let penalized = Sampling { repetition_penalty: 1.1, ..Sampling::GREEDY };
-        assert_eq!(Sampler::new(penalized, 0, 4).pick(&logits, &[2, 4, 99]), 3);
+        assert_eq!(Sampler::new(penalized, 0, 4).pick(&logits, &[2, 4, 99], []), 3);
     }
 
     #[test]
@@ -207,9 +222,9 @@ mod tests {
         ] {
             let mut sampler = Sampler::new(sampling, 1, 3);
             for logits in [[f32::NAN, -5.0, low], [0.0, f32::INFINITY, 1.0], [f32::MIN, f32::MAX, 0.0]] {
-                assert_eq!(sampler.pick(&logits, &[]), 1, "{sampling:?} {logits:?}");
+                assert_eq!(sampler.pick(&logits, &[], []), 1, "{sampling:?} {logits:?}");
             }
-            assert_eq!(sampler.pick(&[], &[0]), 0);
+            assert_eq!(sampler.pick(&[], &[0], []), 0);
         }
     }
 
@@ -217,7 +232,7 @@ mod tests {
     fn the_seed_decides_the_tokens() {
         let draw = |seed| {
             let mut sampler = Sampler::new(WARM, seed, 100);
-            [(); 20].map(|()| sampler.pick(&[0.0; 100], &[]))
+            [(); 20].map(|()| sampler.pick(&[0.0; 100], &[], []))
         };
         assert_eq!(draw(7), draw(7));
         assert_ne!(draw(7), draw(8));
@@ -236,7 +251,7 @@ mod tests {
             let before = weights.scan(0.0, |sum, weight| Some(std::mem::replace(sum, *sum + weight)));
             let expected = before.take_while(|&sum| sum < needed).count();
             let mut sampler = Sampler::new(Sampling { top_k, top_p, ..WARM }, 0, logits.len());
-            sampler.pick(&logits, &[]);
+            sampler.pick(&logits, &[], []);
             assert_eq!(sampler.candidates.len(), expected, "{top_k} {top_p}");
         }
     }

@@ -3,14 +3,44 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anekit_base::Result;
 use anekit_base::files::{read_json, read_text};
+use anekit_base::{Keys, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tokenizers::decoders::sequence::Sequence;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper};
+
+/// transformers keeps any key that it does not know, so files are full of notes. A switch that is on is no note.
+const SWITCHES: Keys<'_> = Keys {
+    known: &[
+        "do_lower_case strip_accents tokenize_chinese_chars do_basic_tokenize add_bos_token add_eos_token \
+        clean_up_tokenization_spaces trim_offsets spaces_between_special_tokens use_default_system_prompt \
+        use_fast from_slow is_local local_files_only trust_remote_code keep_accents _*",
+    ],
+    neutral: &[],
+};
+
+/// The special tokens that each class has unless its config names others, and the models that use it by default.
+const CLASSES: [(&str, &[&str], &str); 7] = [
+    ("LlamaTokenizer", &[], "unk <unk> bos <s> eos </s>"),
+    ("GPT2Tokenizer", &["gpt2"], "unk <|endoftext|> bos <|endoftext|> eos <|endoftext|>"),
+    ("Qwen2Tokenizer", &["qwen2", "qwen3"], "unk <|endoftext|> eos <|endoftext|> pad <|endoftext|>"),
+    ("GemmaTokenizer", &["gemma3", "gemma3_text"], "unk <unk> bos <bos> eos <eos> pad <pad> mask <mask>"),
+    ("BertTokenizer", &["bert"], "unk [UNK] sep [SEP] pad [PAD] cls [CLS] mask [MASK]"),
+    ("RobertaTokenizer", &["roberta"], ROBERTA_TOKENS),
+    ("XLMRobertaTokenizer", &["xlm-roberta"], ROBERTA_TOKENS),
+];
+const ROBERTA_TOKENS: &str = "bos <s> eos </s> sep </s> cls <s> unk <unk> pad <pad> mask <mask>";
+
+/// The class that `config.json` names, or else that of its kind of model.
+pub(crate) fn class_by_model(folder: &Path) -> Result<Option<String>> {
+    let config: Value = read_optional(&folder.join("config.json"))?;
+    let of_kind =
+        CLASSES.iter().find(|(_, models, _)| models.iter().any(|model| config["model_type"] == *model));
+    Ok(config["tokenizer_class"].as_str().or(of_kind.map(|(class, ..)| *class)).map(String::from))
+}
 
 /// A file that is not there reads as the default.
 pub(crate) fn read_optional<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
@@ -44,7 +74,15 @@ pub(crate) struct NamedTemplate {
 
 impl Settings {
     pub fn read(folder: &Path) -> Result<Self> {
-        let mut settings: Self = read_optional(&folder.join("tokenizer_config.json"))?;
+        let path = folder.join("tokenizer_config.json");
+        let mut settings: Self = read_optional(&path)?;
+        let switches = settings.others.iter().filter(|(name, value)| **value == true || *name == "auto_map");
+        let switches = switches.map(|(name, value)| (name.clone(), value.clone())).collect();
+        let remedy = "use a model without it; if it changes no tokens, delete it from the file";
+        SWITCHES.check(&switches, remedy).map_err(|error| error.within(path.display()))?;
+        if settings.tokenizer_class.is_none() {
+            settings.tokenizer_class = class_by_model(folder)?;
+        }
         // A config that lists its added tokens is recent enough to name its special ones too.
         if settings.added_tokens_decoder.is_none() {
             settings.others.extend(read_optional::<Map<_, _>>(&folder.join("special_tokens_map.json"))?);
@@ -54,6 +92,17 @@ impl Settings {
             settings.chat_template = Some(ChatTemplates::One(read_text(&template)?));
         }
         Ok(settings)
+    }
+
+    /// Names the special tokens that its class supplies, as far as the vocabulary has them.
+    pub fn add_class_tokens(&mut self, tokenizer: &tokenizers::Tokenizer) {
+        let class = self.tokenizer_class.as_deref().map(|class| class.trim_end_matches("Fast"));
+        let Some((.., tokens)) = CLASSES.iter().find(|(name, ..)| class == Some(name)) else { return };
+        for [role, token] in Vec::from_iter(tokens.split(' ')).as_chunks().0 {
+            if tokenizer.token_to_id(token).is_some() {
+                self.others.entry(format!("{role}_token")).or_insert((*token).into());
+            }
+        }
     }
 
     /// `bos_token`, `eos_token` and the like.

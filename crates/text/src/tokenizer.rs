@@ -5,10 +5,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 
-use anekit_base::files::read_text;
+use anekit_base::files::{TextReader, read_text};
 use anekit_base::{Error, Result};
 
 use crate::chat::{self, Message};
+use crate::control::Controls;
 use crate::long_text::{self, Located};
 use crate::settings::{ChatTemplates, Settings};
 use crate::stream::{Pieces, TextStream};
@@ -20,6 +21,7 @@ pub(crate) const CANNOT_ENCODE: &str = "the tokenizer cannot encode this text";
 pub struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
     pieces: Pieces,
+    controls: Controls,
     templates: Option<ChatTemplates>,
     /// Variables for the template, such as `eos_token`.
     named_tokens: Vec<(String, String)>,
@@ -63,14 +65,16 @@ impl Tokenizer {
             .map(|(name, json)| (name, format!("{json:#}\n")))
     }
 
-    fn new(path: &Path, json: &str, settings: Settings) -> Result<Self> {
+    fn new(path: &Path, json: &str, mut settings: Settings) -> Result<Self> {
         let inner = guarded(format_args!("{} is not a valid tokenizer", path.display()), || {
             let mut inner = json.parse()?;
+            settings.add_class_tokens(&inner);
             settings.apply(&mut inner)?;
             Ok(Arc::new(inner))
         })?;
         Ok(Self {
             pieces: Pieces::new(Arc::clone(&inner))?,
+            controls: Controls::of(&inner),
             inner,
             named_tokens: settings.named_tokens().map(|(name, token)| (name.into(), token.content)).collect(),
             templates: settings.chat_template,
@@ -85,13 +89,17 @@ impl Tokenizer {
 
     /// The ids of `text`, with the special tokens that the tokenizer puts around any text.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids(text, true)
+        guarded(CANNOT_ENCODE, || Ok(self.inner.encode_fast(text, true)?.get_ids().to_vec()))
     }
 
     /// The same as [`Self::encode`], in little more memory than the ids take.
     pub fn encode_long(&self, text: &str) -> Result<Vec<u32>> {
-        let probe = &text[..text.ceil_char_boundary(64)];
-        let framed = guarded(CANNOT_ENCODE, || self.inner.encode_fast(probe, true))?;
+        self.encode_up_to(text, usize::MAX)
+    }
+
+    /// The same, but it may stop once there are more than `limit` ids.
+    pub fn encode_up_to(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
+        let framed = guarded(CANNOT_ENCODE, || self.inner.encode_fast("a", true))?;
         let added = framed.get_special_tokens_mask();
         let (Some(first), Some(last)) =
             (added.iter().position(|&flag| flag == 0), added.iter().rposition(|&flag| flag == 0))
@@ -99,9 +107,25 @@ impl Tokenizer {
             return self.encode(text);
         };
         let mut ids = framed.get_ids()[..first].to_vec();
-        long_text::encode(text, |piece| self.locate(piece), &mut ids)?;
+        long_text::encode(text, limit, |piece| locate(&self.inner, piece), &mut ids)?;
         ids.extend(&framed.get_ids()[last + 1..]);
         Ok(ids)
+    }
+
+    /// The first `count` ids of a text file, of which little more is read than they need.
+    pub fn encode_file(&self, path: &Path, count: usize) -> Result<Vec<u32>> {
+        /// Where a text is cut changes no token this far before.
+        const MARGIN: usize = 256;
+        let (mut file, mut text, enough) =
+            (TextReader::open(path)?, String::new(), count.saturating_add(MARGIN));
+        loop {
+            let has_more = file.read(text.len().max(1 << 16), &mut text)?;
+            let mut ids = self.encode_up_to(&text, enough)?;
+            if !has_more || ids.len() > enough {
+                ids.truncate(count);
+                return Ok(ids);
+            }
+        }
     }
 
     /// Whether the model comes with a template for conversations.
@@ -109,22 +133,34 @@ impl Tokenizer {
         self.templates.is_some()
     }
 
-    /// The ids of a conversation, ending where the assistant's answer begins.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        // The template writes every special token itself.
-        self.ids(&self.render(messages, true)?, false)
+    /// The ids of a conversation, ending where the assistant's answer begins. It may stop once there are more
+    /// than `limit`. Only the template writes control tokens.
+    pub fn encode_chat(&self, messages: &[Message], limit: usize) -> Result<Vec<u32>> {
+        let (messages, tokenizer) = self.controls.disarm(messages, &self.inner)?;
+        let mut ids = Vec::new();
+        long_text::encode(&self.render(&messages, true)?, limit, |piece| locate(tokenizer, piece), &mut ids)?;
+        Ok(ids)
     }
 
-    /// The ids of a finished conversation, each with whether it is part of one of the assistant's
-    /// replies, end of turn included. Of the replies that begin after `limit` tokens only one is marked.
-    pub fn encode_replies(&self, messages: &[Message], limit: usize) -> Result<Vec<(u32, bool)>> {
-        let whole = self.render(messages, false)?;
-        let tokens = self.locate(&whole)?;
+    /// The ids of a finished conversation, each with whether it is part of one of the messages numbered `replies`,
+    /// end of turn included. Of the replies that begin after `limit` tokens only one is marked.
+    pub fn encode_replies(
+        &self,
+        messages: &[Message],
+        replies: &[usize],
+        limit: usize,
+    ) -> Result<Vec<(u32, bool)>> {
+        let (messages, tokenizer) = self.controls.disarm(messages, &self.inner)?;
+        let whole = self.render(&messages, false)?;
+        let tokens = locate(tokenizer, &whole)?;
         let mut marked: Vec<_> = tokens.iter().map(|token| (token.id, false)).collect();
-        for turn in (0..messages.len()).filter(|&turn| messages[turn].role == "assistant") {
-            let reply = replies::locate(&whole, &messages[..=turn], |part, asks| self.render(part, asks))?;
-            let first = tokens.partition_point(|token| token.bytes.end <= reply.start);
-            let end = tokens.partition_point(|token| token.bytes.start < reply.end);
+        for &turn in replies {
+            let reply = replies::locate(&whole, (&messages, turn), |part, asks| self.render(part, asks))?;
+            let first = tokens.partition_point(|token| token.bytes.end <= reply.words.start);
+            let [words_end, closing_end] = [reply.words.end, reply.closing_end]
+                .map(|end| tokens.partition_point(|token| token.bytes.start < end));
+            let mark = (words_end..closing_end).find(|&at| self.controls.contains(tokens[at].id));
+            let end = mark.map_or(closing_end, |at| at + 1);
             marked[first..end.max(first)].iter_mut().for_each(|(_, is_reply)| *is_reply = true);
             if first >= limit {
                 break;
@@ -141,16 +177,6 @@ impl Tokenizer {
             )
         })?;
         chat::render(templates, &self.named_tokens, messages, asks_for_reply)
-    }
-
-    fn locate(&self, text: &str) -> Result<Vec<Located>> {
-        let encoding = guarded(CANNOT_ENCODE, || self.inner.encode(text, false))?;
-        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
-        Ok(tokens.map(|(&id, &(start, end))| Located { id, bytes: start..end }).collect())
-    }
-
-    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        guarded(CANNOT_ENCODE, || Ok(self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec()))
     }
 
     /// The id of the tokenizer's end token. A model may have more: see
@@ -185,6 +211,12 @@ impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tokenizer").field("named_tokens", &self.named_tokens).finish_non_exhaustive()
     }
+}
+
+fn locate(tokenizer: &tokenizers::Tokenizer, text: &str) -> Result<Vec<Located>> {
+    let encoding = guarded(CANNOT_ENCODE, || tokenizer.encode(text, false))?;
+    let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+    Ok(tokens.map(|(&id, &(start, end))| Located { id, bytes: start..end }).collect())
 }
 
 pub(crate) fn decode(tokenizer: &tokenizers::Tokenizer, ids: &[u32]) -> Result<String> {

@@ -63,7 +63,7 @@ fn bare(tokenizer: &str) -> Tokenizer {
 }
 
 fn said(content: &str) -> [Message; 1] {
-    [Message { role: "user".into(), content: content.into() }]
+    [Message::new("user", content)]
 }
 
 fn streamed(tokenizer: &Tokenizer, prompt: &[u32], ids: &[u32]) -> String {
@@ -87,8 +87,8 @@ fn assert_matches(tokenizer: &Tokenizer, expected: Expected, label: &str) {
     assert!(tokenizer.has_chat_template());
     for Chat { messages, ids } in expected.chats {
         let messages: Vec<_> =
-            messages.into_iter().map(|(role, content)| Message { role, content }).collect();
-        let ours = tokenizer.encode_chat(&messages).unwrap();
+            messages.into_iter().map(|(role, content)| Message::new(role, content)).collect();
+        let ours = tokenizer.encode_chat(&messages, usize::MAX).unwrap();
         assert_eq!(tokenizer.decode(&ours).unwrap(), tokenizer.decode(&ids).unwrap(), "{label}");
         assert_eq!(ours, ids, "{label}");
     }
@@ -130,11 +130,11 @@ fn tokens_are_drawn_with_the_probabilities_of_transformers() {
     const DRAWS: u32 = 40_000;
     for case in read_json::<Vec<Case>>(&fixture("sampling")).unwrap() {
         let (temperature, top_k, top_p, repetition_penalty) = case.settings;
-        let sampling = Sampling { temperature, top_k, top_p, repetition_penalty };
+        let sampling = Sampling { temperature, top_k, top_p, repetition_penalty, min_p: 0.0 };
         let mut sampler = Sampler::new(sampling, 1, case.logits.len());
         let mut counts = vec![0; case.logits.len()];
         for _ in 0..DRAWS {
-            counts[sampler.pick(&case.logits, &case.history) as usize] += 1;
+            counts[sampler.pick(&case.logits, &case.history, []) as usize] += 1;
         }
         for (&count, p) in counts.iter().zip(case.probabilities) {
             let mean = p * f64::from(DRAWS);
@@ -186,7 +186,7 @@ fn a_bad_template_spoils_only_chat() {
         let tokenizer =
             open("byte_level", [("tokenizer_config.json", json!({"chat_template": template}))]).unwrap();
         assert_eq!(tokenizer.encode("a").unwrap().len(), 1);
-        let error = tokenizer.encode_chat(&said("a")).unwrap_err();
+        let error = tokenizer.encode_chat(&said("a"), usize::MAX).unwrap_err();
         assert!(error.cause().contains(cause), "{error}");
     }
 }
@@ -196,9 +196,9 @@ fn a_conversation_may_be_long_but_not_empty() {
     let template =
         json!("{% for m in messages %}{{ ('' + m.content) | tojson | trim | length }}{% endfor %}");
     let tokenizer = open("byte_level", [("chat_template.jinja", template)]).unwrap();
-    let ids = tokenizer.encode_chat(&said(&"a".repeat(6_000_000))).unwrap();
+    let ids = tokenizer.encode_chat(&said(&"a".repeat(6_000_000)), usize::MAX).unwrap();
     assert_eq!(tokenizer.decode(&ids).unwrap(), "6000002");
-    assert!(tokenizer.encode_chat(&[]).unwrap_err().cause().contains("empty"));
+    assert!(tokenizer.encode_chat(&[], usize::MAX).unwrap_err().cause().contains("empty"));
 }
 
 #[test]
@@ -211,4 +211,78 @@ fn missing_and_damaged_files_are_named() {
             assert!(error.cause().contains(file), "{error}");
         }
     }
+}
+
+fn with_template(template: &str) -> Tokenizer {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in Tokenizer::files_of_bytes() {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    Tokenizer::open(folder.path()).unwrap()
+}
+
+/// The expected texts are Jinja2's.
+#[test]
+fn templates_have_python_s_strings() {
+    for (expression, expected) in [
+        ("[tools is iterable, c is iterable, c is sequence, 3 is sequence] | map('int') | join", "0110"),
+        ("c.rsplit(' ', 1) | join('|')", "a \u{e9}|c"),
+        ("c.rsplit() | join('|')", "a|\u{e9}|c"),
+        ("c.partition(' ')[2] + c.rpartition(' ')[2]", "\u{e9} cc"),
+        ("c.removeprefix('a ').removesuffix('x')", "\u{e9} c"),
+        ("c.index('c') ~ [4, 5].index(5)", "41"),
+        ("'<%s>' % messages[0].role + '%d%% %s' % (7 % 4, c | upper)", "<user>3% A \u{c9} C"),
+    ] {
+        let tokenizer = with_template(&format!("{{% set c = messages[0].content %}}{{{{ {expression} }}}}"));
+        let ids = tokenizer.encode_chat(&said("a \u{e9} c"), usize::MAX).unwrap();
+        assert_eq!(tokenizer.decode(&ids).unwrap(), expected, "{expression}");
+    }
+}
+
+#[test]
+fn only_the_template_writes_control_tokens() {
+    let written = with_template("{{ eos_token | list | join(' ') }}");
+    let word =
+        written.decode(&written.encode_chat(&said("a"), usize::MAX).unwrap()).unwrap().replace(' ', "");
+    let (tokenizer, content) =
+        (with_template("{{ messages[0].content }}{{ eos_token }}"), format!("a{word}{word}b"));
+    let expected: Vec<u32> = content.bytes().map(u32::from).chain(tokenizer.eos_id()).collect();
+    assert_eq!(tokenizer.encode_chat(&said(&content), usize::MAX).unwrap(), expected);
+    assert!(tokenizer.encode(&content).unwrap().contains(&tokenizer.eos_id().unwrap()));
+}
+
+#[test]
+fn replies_are_found_in_templates_that_rewrite_earlier_turns() {
+    let turns = [("user", "a"), ("assistant", "b"), ("user", "c"), ("assistant", "d")];
+    let messages = turns.map(|(role, content)| Message::new(role, content));
+    for (before, ending, expected) in [
+        ("{{ '~' if loop.last and m.role == 'assistant' }}", "", "b$~d$"),
+        ("{{ 'system' if loop.last and m.role == 'user' }}", "", "b$d$"),
+        ("", "{{ bos_token if not add_generation_prompt }}", "b$d$"),
+    ] {
+        let turn = [
+            "{% for m in messages %}{{ bos_token + m.role }}:",
+            before,
+            "{{ m.content + eos_token }}{% endfor %}",
+        ];
+        let asking = "{{ bos_token + 'assistant:' if add_generation_prompt }}";
+        let tokenizer = with_template(&[&turn.concat(), asking, ending].concat());
+        let marked = tokenizer.encode_replies(&messages, &[1, 3], usize::MAX).unwrap();
+        let learnt = marked.iter().filter(|(_, is_reply)| *is_reply);
+        assert_eq!(
+            String::from_iter(learnt.map(|(id, _)| u8::try_from(*id).map_or('$', char::from))),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_long_text_is_tokenized_only_as_far_as_it_is_needed() {
+    let (tokenizer, text) = (Tokenizer::of_bytes().unwrap(), "caf\u{e9} ".repeat(1 << 18));
+    assert!((101..1 << 17).contains(&tokenizer.encode_up_to(&text, 100).unwrap().len()));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, [text.as_bytes(), b"\xFF"].concat()).unwrap();
+    let expected: Vec<u32> = text.bytes().take(100_000).map(u32::from).collect();
+    assert!(tokenizer.encode_file(file.path(), 100_000).unwrap() == expected);
 }

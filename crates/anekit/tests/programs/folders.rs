@@ -95,7 +95,9 @@ fn pointers(value: &Value, prefix: String) -> Vec<String> {
         Value::Array(items) => {
             items.iter().enumerate().flat_map(|(index, item)| below(&index, item)).collect()
         }
-        Value::Object(fields) => fields.iter().flat_map(|(key, field)| below(key, field)).collect(),
+        Value::Object(fields) => {
+            fields.iter().flat_map(|(key, field)| below(&key.replace('/', "~1"), field)).collect()
+        }
         _ => Vec::new(),
     };
     all.push(prefix);

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::{Compute, Shapes, Tolerance, accuracy_line, set};
 use crate::inputs;
+use crate::output::Output;
 use crate::terminal::Terminal;
 
 /// Values of each output that are printed.
@@ -40,13 +41,15 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
+        let read = || inputs::paths(&self.input).chain([&*self.model]);
+        let output = self.output.as_deref().map(|path| Output::new(path, read())).transpose()?;
         let options = set(self.compute.options(terminal).as_is(self.as_is), self.function, Options::function);
         let options = self.tolerance.apply(self.shapes.apply(options));
         let given = inputs::read_all(&self.input, &self.model, &options)?;
         let mut model = Model::load(&self.model, &options.shaped_for(&self.model, &given)?)?;
         let outputs = model.run(&given)?;
-        if let Some(path) = &self.output {
-            Tensor::write_npz(path, &outputs.tensors)?;
+        if let Some(output) = output {
+            Tensor::write_npz(output.path()?, &outputs.tensors)?;
         }
 
         let device = if outputs.ran_in_fp32 { "cpu".into() } else { model.device() };

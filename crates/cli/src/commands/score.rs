@@ -10,6 +10,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::{Compute, Quantize, set};
+use crate::output::Output;
 use crate::terminal::Terminal;
 
 /// The most rows of logits by which the unquantized model runs ahead.
@@ -42,11 +43,17 @@ pub struct Score {
 
 impl Score {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
-        let text = files::read_text(&self.file)?;
+        let read = || [&*self.file, &self.model].into_iter().chain(self.adapter.as_deref());
+        let output = self.logits.as_deref().map(|path| Output::new(path, read())).transpose()?;
+        // A file of the wrong sort fails before a model is loaded. A pipe can be read only once.
+        if !self.file.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
+            files::TextReader::open(&self.file)?.read(1 << 16, &mut String::new())?;
+        }
         let options = set(self.compute.options(terminal), self.adapter.as_ref(), Options::adapter);
         let mut model = LanguageModel::load(&self.model, &self.quantize.apply(options.clone()))?;
-        let mut tokens = model.tokenize(&text)?;
-        tokens.truncate(self.max_tokens.unwrap_or(usize::MAX));
+        // Past the context the text is refused, with its length if that is not much more.
+        let count = self.max_tokens.unwrap_or(usize::MAX).min(model.context() + 2000);
+        let tokens = model.tokenize_file(&self.file, count)?;
 
         let mut logits = Vec::new();
         let keep = |row: &[f32]| {
@@ -63,8 +70,9 @@ impl Score {
                 (perplexity, Some((form, cost)))
             }
         };
-        if let Some(path) = &self.logits {
-            Tensor::from_bytes(DType::Fp32, &[tokens.len(), model.vocabulary()], logits)?.write_npy(path)?;
+        if let Some(output) = output {
+            Tensor::from_bytes(DType::Fp32, &[tokens.len(), model.vocabulary()], logits)?
+                .write_npy(output.path()?)?;
         }
         let device = model.device();
         let mut report = json!({ "tokens": tokens, "perplexity": perplexity, "device": device });

@@ -31,7 +31,9 @@ fn generate(sandbox: &Sandbox) -> (Value, usize, usize) {
 
 fn modified(path: &Path) -> Vec<(PathBuf, SystemTime)> {
     let below = fs::read_dir(path).into_iter().flatten().flat_map(|entry| modified(&entry.unwrap().path()));
-    below.chain([(path.into(), fs::metadata(path).unwrap().modified().unwrap())]).collect()
+    let all = below.chain([(path.into(), fs::metadata(path).unwrap().modified().unwrap())]);
+    // A lock file keeps the time of its entry's last use.
+    all.filter(|(path, _)| path.extension().is_none_or(|ending| ending != "lock")).collect()
 }
 
 #[test]

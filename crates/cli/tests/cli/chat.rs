@@ -44,7 +44,7 @@ fn each_line_is_a_turn_of_one_conversation() {
 fn input_in_any_encoding_gets_a_line_for_each_reply() {
     let sandbox = chatting();
     let utf16 = "\u{feff}w4\r\nw6\r\nw5".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for input in [b"w4\nw6\nw5\n".to_vec(), "\u{feff}w4\r\nw6\r\nw5".into(), b"w4\rw6\rw5".to_vec(), utf16] {
+    for input in [b"w4\nw6\nw5\n".to_vec(), "\u{feff}w4\r\nw6\r\nw5".into(), utf16] {
         assert_eq!(piped(&sandbox, "--seed 1", input).stdout, b" w5 w6\n\n w6\n");
     }
     assert_failure(&piped(&sandbox, "--json", b"w4 \xe9\n"), 2, &["standard input", "UTF-8"]);

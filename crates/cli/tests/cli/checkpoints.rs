@@ -83,7 +83,7 @@ fn a_deep_model_runs_in_two_stages() {
 fn only_listed_shards_are_read() {
     let (sandbox, whole) = (Sandbox::with("sharded-bf16"), Sandbox::with("unsharded-fp32"));
     let other = Sandbox::with("counting");
-    for name in ["model", "a", "z"] {
+    for name in ["a", "z"] {
         fs::copy(other.path("model/model.safetensors"), sandbox.path(&format!("model/{name}.safetensors")))
             .unwrap();
     }

@@ -104,6 +104,9 @@ fn settings_are_refused_by_their_size_and_nesting() {
     ] {
         let (sandbox, name) = (Sandbox::with("tied"), format!("model/{name}"));
         fs::create_dir(sandbox.path("model/checkpoint")).unwrap();
+        if name.ends_with("index.json") {
+            fs::remove_file(sandbox.path("model/model.safetensors")).unwrap();
+        }
         sandbox.write(&name, "[".repeat(65));
         assert_refused(&sandbox, line, "64 levels");
         lengthen(&sandbox, &name, 1 << 30);

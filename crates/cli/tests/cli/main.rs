@@ -17,6 +17,7 @@ mod generation;
 mod help;
 mod inspect;
 mod interruptions;
+mod kept_files;
 mod limits;
 mod overflow;
 mod quantize;
@@ -25,6 +26,7 @@ mod ranks;
 mod real_model;
 mod sandbox;
 mod serve;
+mod settings;
 mod shortcuts;
 #[cfg(feature = "stand-in")]
 mod stand_in;

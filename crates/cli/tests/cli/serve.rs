@@ -239,11 +239,10 @@ fn an_overflow_is_a_500_and_the_next_answer_is_right() {
 }
 
 #[test]
-fn a_model_whose_cache_was_cleared_fails_once_and_is_loaded_again() {
+fn a_model_whose_cache_was_cleared_goes_on() {
     let sandbox = counting();
     let server = Server::start(&sandbox, "model");
     fs::remove_dir_all(sandbox.path("cache")).unwrap();
-    server.post(CHAT, &chat(json!({}))).error(500, "model.mil");
     assert_eq!(text_and_reason(&server.post(CHAT, &chat(json!({}))).json()).0, " w4 w5 w6");
 }
 

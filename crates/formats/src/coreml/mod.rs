@@ -181,7 +181,7 @@ fn root_model(package: &Path) -> Result<PathBuf> {
     let path = root.and_then(|root| manifest["itemInfoEntries"][root]["path"].as_str());
     let path =
         path.ok_or_else(|| Error::invalid(format!("{} names no root model", file.display()), remedy))?;
-    files::join_within(&package.join("Data"), path)
+    files::data_within(&package.join("Data"), path)
 }
 
 /// What `coremldata.bin` says. Apple does not document it, so a program runs without it too.

@@ -34,8 +34,17 @@ pub fn parse(text: &str) -> Result<syntax::Program<'_>> {
 
 /// Imports `function`; by default `main`, or else the only one. Weights are found beside the file.
 pub fn read(path: &Path, function: Option<&str>, weights: &WeightFiles) -> Result<Graph> {
-    let (name, text) = (path.display().to_string(), limits::MODEL_FILE.read_text(path)?);
-    read_source(Source { name: &name, text: Some(&text) }, folder_of(path), function, weights)
+    read_text_of(path, &limits::MODEL_FILE.read_text(path)?, function, weights)
+}
+
+/// [`read`] for a file whose text has been read already.
+pub fn read_text_of(path: &Path, text: &str, function: Option<&str>, weights: &WeightFiles) -> Result<Graph> {
+    read_source(
+        Source { name: &path.display().to_string(), text: Some(text) },
+        folder_of(path),
+        function,
+        weights,
+    )
 }
 
 /// [`read`] for text in memory. `folder` is what `@model_path` stands for.

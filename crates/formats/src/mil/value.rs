@@ -99,7 +99,7 @@ impl ValueReader<'_> {
     }
 
     fn stored(&self, ty: Type, path: &str, offset: u64) -> Result<Tensor> {
-        let file = files::join_within(self.folder, path.strip_prefix(MODEL_PATH).unwrap_or(path))?;
+        let file = files::data_within(self.folder, path.strip_prefix(MODEL_PATH).unwrap_or(path))?;
         self.weights.open(&file)?.tensor(offset, ty).map_err(|error| error.within(file.display()))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{self, Metadata};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
@@ -15,13 +15,23 @@ use crate::blob::BlobFile;
 #[derive(Default)]
 pub struct WeightFiles {
     mapped: Mutex<HashMap<FileVersion, BlobFile>>,
+    /// What a path led to when a model was opened.
+    held: Option<(PathBuf, BlobFile)>,
 }
 
 /// The size and time tell a file from what it was before being rewritten.
 type FileVersion = (FileId, u64, Option<SystemTime>);
 
 impl WeightFiles {
+    /// Gives `file` for `path`, whatever becomes of that.
+    pub fn holding(path: PathBuf, file: BlobFile) -> Self {
+        Self { held: Some((path, file)), ..Self::default() }
+    }
+
     pub fn open(&self, path: &Path) -> Result<BlobFile> {
+        if let Some((_, file)) = self.held.as_ref().filter(|(known, _)| known == path) {
+            return Ok(file.clone());
+        }
         let fail = |error: io::Error| Error::io("read", path, &error);
         let metadata = fs::metadata(path).map_err(|error| {
             fail(error).with_remedy("keep the weight files with the program that names them")

@@ -103,7 +103,7 @@ impl Store {
             None => Ok(default),
         };
         let (offset, length) = (number("offset", 0)?, number("length", size)?);
-        let path = files::join_within(&self.folder, entry("location").map_or("", |entry| &entry.value))?;
+        let path = files::data_within(&self.folder, entry("location").map_or("", |entry| &entry.value))?;
         let mut mapped = self.mapped.borrow_mut();
         if !mapped.contains_key(&path) {
             if !path.is_file() {

@@ -140,7 +140,8 @@ fn linked_weight_files_are_mapped_once() {
     let [first, soft, hard] = ["first", "soft", "hard"].map(|name| root.path().join(name));
     let text = crate::save(&b, &first);
     fs::create_dir(&soft).unwrap();
-    std::os::unix::fs::symlink(first.join("weights"), soft.join("weights")).unwrap();
+    fs::hard_link(first.join(mil::WEIGHT_FILE), soft.join("weight.bin")).unwrap();
+    std::os::unix::fs::symlink(".", soft.join("weights")).unwrap();
     fs::create_dir_all(hard.join("weights")).unwrap();
     fs::hard_link(first.join(mil::WEIGHT_FILE), hard.join(mil::WEIGHT_FILE)).unwrap();
 

@@ -15,7 +15,7 @@ use crate::checkpoint::Checkpoint;
 use crate::pretrained::Pretrained;
 
 pub const CONFIG_FILE: &str = "adapter_config.json";
-const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
 
 /// How the names of a module's tensors end.
@@ -57,6 +57,15 @@ impl Adapter {
         })
     }
 
+    /// The adapter that lies beside a model's own files, which transformers applies.
+    pub fn beside(folder: &Path) -> Result<Option<Self>> {
+        folder
+            .join(CONFIG_FILE)
+            .exists()
+            .then(|| Self::open(folder, folder, &Reporter::default()))
+            .transpose()
+    }
+
     pub fn files(&self) -> [PathBuf; 2] {
         [CONFIG_FILE, WEIGHTS_FILE].map(|name| self.folder.join(name))
     }
@@ -67,13 +76,18 @@ impl Adapter {
         let head = model.tensor(config.head_name(), embedding.shape())?;
         model.weights.insert(config.embedding_name().into(), embedding);
         model.weights.insert(config.head_name().into(), head);
+        let family = model.config.family;
+        self.merge_into_weights(&mut model.weights, family.stores_inputs_first.then_some(family.layers))
+    }
 
+    /// The matrices whose names start with `inputs_first` are stored as `[inputs, outputs]`.
+    pub fn merge_into_weights(&self, weights: &mut Checkpoint, inputs_first: Option<&str>) -> Result<()> {
         let place = |error: Error| error.within(self.folder.display());
         let modules = self.modules().map_err(place)?;
-        let updates = modules.iter().map(|&(module, ends)| self.update(module, ends, model));
+        let updates = modules.iter().map(|&(module, ends)| self.update(module, ends, weights, inputs_first));
         let merged = merge::merged(&updates.collect::<Result<Vec<_>>>().map_err(place)?)?;
         for ((module, _), tensor) in modules.into_iter().zip(merged) {
-            model.weights.insert(format!("{module}.weight"), tensor);
+            weights.insert(matrix_of(module, weights), tensor);
         }
         Ok(())
     }
@@ -96,8 +110,14 @@ impl Adapter {
         Ok(modules)
     }
 
-    fn update(&self, module: &str, ends: [&str; 2], model: &Pretrained) -> Result<Update> {
-        let (name, weights, family) = (format!("{module}.weight"), &model.weights, model.config.family);
+    fn update(
+        &self,
+        module: &str,
+        ends: [&str; 2],
+        weights: &Checkpoint,
+        inputs_first: Option<&str>,
+    ) -> Result<Update> {
+        let name = matrix_of(module, weights);
         let Some(&[rows, columns]) = weights.shape(&name).filter(|shape| !shape.contains(&0)) else {
             return Err(self.for_another_model(format!("this one has no matrix {name}")));
         };
@@ -108,7 +128,7 @@ impl Adapter {
         }
         let (rank, scale) = self.config.rank_and_scale(module)?;
         let [a, b] = ends.map(|end| format!("{PREFIX}{module}{end}"));
-        let is_inputs_first = family.stores_inputs_first && module.starts_with(family.layers);
+        let is_inputs_first = inputs_first.is_some_and(|start| name.starts_with(start));
         let (mut left, right) = if ends == LINEAR && !is_inputs_first {
             (self.tensor(&b, [rows, rank])?.to_f32(), self.tensor(&a, [rank, columns])?.to_f32())
         } else {
@@ -141,6 +161,13 @@ impl Adapter {
             format!("use the model that it was trained on{base}"),
         )
     }
+}
+
+/// A checkpoint with a head has one more part at the start of its names than the model that was adapted.
+fn matrix_of(module: &str, weights: &Checkpoint) -> String {
+    let name = format!("{module}.weight");
+    let prefixed = weights.names().find(|own| own.split_once('.').is_some_and(|(_, rest)| rest == name));
+    prefixed.filter(|_| !weights.has(&name)).map_or(name.clone(), String::from)
 }
 
 /// Models are moved and downloaded, so only the last part of a name says anything.

@@ -5,8 +5,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::config::{checked_size, malformed, not_implemented};
+use crate::config::{check_keys, checked_size, malformed, not_implemented};
 use crate::net::Activation;
+
+const KEYS: &str = "hidden_size intermediate_size num_hidden_layers num_attention_heads max_position_embeddings \
+    type_vocab_size layer_norm_eps hidden_act position_embedding_type directionality pooler_* sentence_transformers \
+    sbert_ce_default_activation_function";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -75,6 +79,7 @@ impl Config {
                 "is_causal": false, "pruned_heads": {}, "quantization_config": null, "auto_map": null,
             }),
         )?;
+        check_keys(json, KEYS, &[])?;
         let activation = match field::<String>(json, "hidden_act")?.as_deref() {
             None | Some("gelu" | "gelu_python") => Activation::Gelu,
             Some("gelu_new" | "gelu_fast" | "gelu_pytorch_tanh") => Activation::GeluTanh,

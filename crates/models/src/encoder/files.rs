@@ -7,7 +7,9 @@ use anekit_base::{Error, Reporter, Result, files};
 use anekit_hub::{HubConfig, Repository, is_model_id};
 use serde_json::Value;
 
-use crate::checkpoint::{Checkpoint, INDEX_FILE, Index, SINGLE_FILE};
+use crate::adapter::Adapter;
+use crate::checkpoint::Checkpoint;
+use crate::source::fetch_weights;
 
 pub struct Files {
     root: PathBuf,
@@ -58,13 +60,11 @@ impl Files {
     }
 
     pub fn weights(&self, folder: &str) -> Result<Checkpoint> {
-        if let Some(index) = self.find(folder, INDEX_FILE)? {
-            let index: Index = files::read_json(&index)?;
-            index.shards().iter().try_for_each(|shard| self.find(folder, shard).map(drop))?;
-        } else {
-            self.find(folder, SINGLE_FILE)?;
-        }
-        Checkpoint::open(&self.folder(folder)?)
+        fetch_weights(&self.optional_json(folder, "config.json")?, |name| self.find(folder, name))?;
+        let folder = self.folder(folder)?;
+        let mut weights = Checkpoint::open(&folder)?;
+        Adapter::beside(&folder)?.map_or(Ok(()), |adapter| adapter.merge_into_weights(&mut weights, None))?;
+        Ok(weights)
     }
 
     /// The names and paths of the files that were asked for and exist: all that a result depends on.

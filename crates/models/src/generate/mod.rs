@@ -8,7 +8,7 @@ mod prompt;
 use std::ops::ControlFlow;
 
 use anekit_base::{Error, Result};
-use anekit_text::{Sampler, StopFilter, TextStream};
+use anekit_text::{GenerationDefaults, Sampler, StopFilter, TextStream};
 
 use self::lookup::Lookup;
 pub use self::options::GenerateOptions;
@@ -21,7 +21,7 @@ use crate::decoder::Decoder;
 /// A sequence as it grows: chooses each token, passes its text on, and knows when to end.
 struct Answer<'a> {
     options: &'a GenerateOptions,
-    end_ids: &'a [u32],
+    defaults: &'a GenerationDefaults,
     context: usize,
     prompt_len: usize,
     /// The prompt, then the new tokens.
@@ -50,8 +50,13 @@ impl Answer<'_> {
 
     /// Adds the token that `logits` lead to, and says why it is the last, if it is.
     fn extend(&mut self, logits: &[f32]) -> Result<Option<Finish>> {
-        let token = self.sampler.pick(logits, &self.history);
-        if !self.options.ignore_eos && self.end_ids.contains(&token) {
+        let GenerationDefaults { filters, end_ids, .. } = self.defaults;
+        let token = self.sampler.pick(
+            logits,
+            &self.history,
+            filters.forbidden(&self.history, self.prompt_len, end_ids),
+        );
+        if !self.options.ignore_eos && end_ids.contains(&token) {
             return Ok(Some(Finish::Stop));
         }
         self.history.push(token);
@@ -98,7 +103,7 @@ impl Answer<'_> {
 impl LanguageModel {
     /// A prompt's ids, if the model can take them.
     pub fn encode(&self, prompt: Prompt) -> Result<Vec<u32>> {
-        let tokens = prompt.encode(&self.tokenizer)?;
+        let tokens = prompt.encode(&self.tokenizer, self.context)?;
         if tokens.is_empty() {
             return Err(Error::invalid("the prompt is empty", "give the model some text to continue"));
         }
@@ -115,17 +120,20 @@ impl LanguageModel {
         on_text: &mut dyn FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Generation> {
         options.validate()?;
+        self.defaults.refusal.clone().map_or(Ok(()), Err)?;
+        let sampling = options.sampling(self.defaults.sampling, self.defaults.samples)?;
+        let stops = [&options.stops[..], &self.defaults.stops].concat();
         let history = self.encode(prompt)?;
         let (prompt_len, seed) = (history.len(), options.seed.unwrap_or_else(|| fastrand::u64(..)));
         let mut answer = Answer {
             options,
-            end_ids: &self.defaults.end_ids,
+            defaults: &self.defaults,
             context: self.context,
             prompt_len,
-            sampler: Sampler::new(options.sampling(self.defaults.sampling)?, seed, self.vocabulary()),
+            sampler: Sampler::new(sampling, seed, self.vocabulary()),
             stream: self.tokenizer.stream(&history),
             history,
-            filter: StopFilter::new(&options.stops),
+            filter: StopFilter::new(&stops),
             on_text,
         };
         let decoder = &mut self.decoder;

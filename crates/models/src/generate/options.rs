@@ -80,18 +80,21 @@ impl GenerateOptions {
         if self.stops.iter().any(String::is_empty) {
             return Err(Error::invalid("a stop string is empty", "leave it out, or give it some text"));
         }
-        self.sampling(Sampling::GREEDY).map(drop)
+        self.sampling(Sampling::GREEDY, false).map(drop)
     }
 
     pub(super) fn is_cancelled(&self) -> bool {
         self.cancel.as_ref().is_some_and(|condition| condition.0())
     }
 
-    pub(super) fn sampling(&self, defaults: Sampling) -> Result<Sampling> {
-        // Asking for a top-k or top-p is asking to sample, even from a model that is greedy by default.
-        let asks_to_sample = defaults.temperature == 0.0 && (self.top_k.is_some() || self.top_p.is_some());
+    /// `samples` says whether the model does by default.
+    pub(super) fn sampling(&self, defaults: Sampling, samples: bool) -> Result<Sampling> {
+        // A limit on the tokens to sample from asks to sample. Clients send the values that set none with any request.
+        let samples = samples
+            || self.top_k.is_some_and(|count| count > 0)
+            || self.top_p.is_some_and(|share| share < 1.0);
         let sampling = Sampling {
-            temperature: self.temperature.unwrap_or(if asks_to_sample { 1.0 } else { defaults.temperature }),
+            temperature: self.temperature.unwrap_or(if samples { defaults.temperature } else { 0.0 }),
             top_k: self.top_k.unwrap_or(defaults.top_k),
             top_p: self.top_p.unwrap_or(defaults.top_p),
             ..defaults

@@ -16,7 +16,7 @@ enum Content {
 }
 
 impl Prompt {
-    /// A user's message, put in the model's chat template if it has one.
+    /// A user's message, put in the model's chat template if it has one. Control tokens in it stay text.
     pub fn user(text: impl Into<String>) -> Self {
         Self(Content::User(text.into()))
     }
@@ -24,9 +24,7 @@ impl Prompt {
     /// A conversation to answer, as pairs of a role (usually `system`, `user` or `assistant`) and what
     /// was said. The model must have a chat template.
     pub fn messages(messages: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
-        let messages = messages
-            .into_iter()
-            .map(|(role, content)| Message { role: role.into(), content: content.into() });
+        let messages = messages.into_iter().map(|(role, content)| Message::new(role, content));
         Self(Content::Messages(messages.collect()))
     }
 
@@ -40,15 +38,16 @@ impl Prompt {
         Self(Content::Tokens(ids.into()))
     }
 
-    pub(crate) fn encode(self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    /// A text of more than `limit` tokens may be tokenized only a little beyond that.
+    pub(crate) fn encode(self, tokenizer: &Tokenizer, limit: usize) -> Result<Vec<u32>> {
         match self.0 {
             // A template would turn an empty file into a prompt that looks fine.
             Content::User(content) if content.trim().is_empty() => Ok(Vec::new()),
             Content::User(content) if tokenizer.has_chat_template() => {
-                tokenizer.encode_chat(&[Message { role: "user".into(), content }])
+                tokenizer.encode_chat(&[Message::new("user", content)], limit)
             }
-            Content::User(text) | Content::Raw(text) => tokenizer.encode(&text),
-            Content::Messages(messages) => tokenizer.encode_chat(&messages),
+            Content::User(text) | Content::Raw(text) => tokenizer.encode_up_to(&text, limit),
+            Content::Messages(messages) => tokenizer.encode_chat(&messages, limit),
             Content::Tokens(ids) => Ok(ids),
         }
     }

@@ -4,6 +4,7 @@
 //! processes that race build it once, and one that is killed leaves nothing that looks like an entry.
 
 mod digest;
+mod eviction;
 mod manifest;
 mod temporary;
 mod verified;
@@ -15,6 +16,7 @@ use std::time::SystemTime;
 use anekit_base::{Error, ErrorKind, Event, Reporter, Result, files, folders, staging};
 
 pub use self::digest::Key;
+pub(crate) use self::digest::hash_file;
 use self::manifest::Manifest;
 pub(crate) use self::temporary::TemporaryCache;
 pub(crate) use self::verified::Verified;
@@ -91,12 +93,10 @@ impl Cache {
             .collect::<Result<Vec<_>>>()?
             .concat()
         {
-            let lock = File::open(path.with_extension("lock")).ok();
-            let is_busy = lock
-                .as_ref()
-                .is_some_and(|lock| matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)));
             // Lock files stay: were one deleted, two processes could each hold a lock of that name.
-            if !is_busy && path.extension().is_none_or(|extension| extension != "lock") {
+            if path.extension().is_none_or(|extension| extension != "lock")
+                && let Ok(_lock) = unless_busy(&path)
+            {
                 freed += disk_bytes(&path);
                 remove(&path)?;
             }
@@ -130,6 +130,7 @@ impl Cache {
         let entry = self.root.join("compiled").join(key.name());
         let open = || Manifest::verify(&entry).and_then(|()| CompiledFolder::open(&entry));
         if let Ok(folder) = open() {
+            eviction::note_use(&entry);
             return Ok(folder);
         }
         let _lock = lock(&entry, reporter)?;
@@ -145,12 +146,22 @@ impl Cache {
                 .and_then(|()| fill(staging))
                 .and_then(|()| Manifest::write(staging, description))
         })?;
+        self.evict(eviction::limit()?, &entry)?;
         CompiledFolder::open(&entry)
     }
 
     /// The place of something that the `ane` device keeps.
     pub(crate) fn engine_path(&self, key: &Key) -> PathBuf {
         self.root.join("engine").join(key.name())
+    }
+}
+
+/// The entry's lock, if it has one. Fails if it is being built.
+fn unless_busy(entry: &Path) -> Result<Option<File>, ()> {
+    let lock = File::open(entry.with_extension("lock")).ok();
+    match lock.as_ref().map(File::try_lock) {
+        Some(Err(fs::TryLockError::WouldBlock)) => Err(()),
+        _ => Ok(lock),
     }
 }
 

@@ -22,6 +22,7 @@ impl Cache {
     pub(crate) fn verified(&self, key: &Key) -> Option<(Verified, CompiledFolder)> {
         let verified: Verified = files::read_json(&self.root.join("verified").join(key.name())).ok()?;
         let entry = files::join_within(&self.root.join("compiled"), &verified.entry).ok()?;
+        super::eviction::note_use(&entry);
         Some((verified, Manifest::verify(&entry).and_then(|()| CompiledFolder::open(&entry)).ok()?))
     }
 

@@ -25,8 +25,22 @@ pub use self::request::{Loaded, QUEUE_DEPTH, Request, Ticket};
 pub enum Source {
     /// MIL text with its weights beside it, and the function to run if it is not the default.
     File(PathBuf, Option<String>),
+    /// A compiled folder's program. It may be loaded after the folder has been replaced.
+    Held(Arc<HeldProgram>),
     /// A graph in memory, which only the processor can run.
     Graph(Arc<Graph>),
+}
+
+pub struct HeldProgram {
+    pub path: PathBuf,
+    pub text: String,
+    pub weights: (PathBuf, anekit_formats::blob::BlobFile),
+}
+
+impl std::fmt::Debug for HeldProgram {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.path.fmt(f)
+    }
 }
 
 pub trait Device: Send + Sync {

@@ -100,6 +100,10 @@ impl Processor {
             Source::File(path, function) => {
                 Ok(Arc::new(mil::read(path, function.as_deref(), &self.resources.weights)?))
             }
+            Source::Held(held) => {
+                let weights = WeightFiles::holding(held.weights.0.clone(), held.weights.1.clone());
+                Ok(Arc::new(mil::read_text_of(&held.path, &held.text, None, &weights)?))
+            }
             Source::Graph(graph) => Ok(graph.clone()),
         }
     }

@@ -7,7 +7,7 @@ use std::cell::OnceCell;
 use std::path::Path;
 use std::sync::Arc;
 
-use anekit_base::staging::{self, Temporary};
+use anekit_base::staging::Temporary;
 use anekit_base::{Error, ErrorKind, Event, Result, files};
 use anekit_compiler::{Chip, Choices, Function, Kept, Lowered, Module, Ranges, WeightStatistics, lower_with};
 use anekit_ir::{Graph, Op, Tensor};
@@ -97,7 +97,7 @@ impl Driver<'_> {
 
 impl Bench<'_> {
     fn attempt(&mut self, choices: Choices) -> Result<Attempt> {
-        let scratch = self.driver.folder.map(|folder| Temporary::at(staging::beside(folder)));
+        let scratch = self.driver.folder.map(|folder| Temporary::at(folder.join("attempt")));
         let attempt = self.attempt_in(choices, scratch.as_ref().map(Temporary::path))?;
         Ok(Attempt { is_written: false, ..attempt })
     }

@@ -3,13 +3,26 @@
 use std::ops::Range;
 use std::path::Path;
 
-use anekit_base::{Error, Reporter, Result, files};
+use anekit_base::{Error, Keys, Lines, Reporter, Result, files};
 use anekit_text::{Message, Tokenizer};
 use serde_json::Value;
 
 use super::tokens::{self, NO_LOSS, Tokens};
 
 const FORMS: &str = r#"write one object on each line: {"text": "..."} or {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}"#;
+
+/// Notes on a row say where it is from, and not what to learn from it.
+const NOTES: &str = "id *_id idx index uuid _* source source_* dataset url title author date timestamp created_at \
+    license lang language category topic tags split meta metadata";
+const UNUSED: &str = "remove that field, or write what it means into the example";
+
+/// Whether the first row of a file is a conversation.
+pub fn holds_conversations(path: &Path) -> bool {
+    // A pipe can be read only once.
+    let lines = path.is_file().then(|| Lines::open(path).ok()).flatten();
+    let first = lines.into_iter().flatten().map_while(Result::ok).find(|line| !line.trim().is_empty());
+    first.and_then(|line| line.parse::<Value>().ok()).is_some_and(|json| json["messages"].is_array())
+}
 
 /// By its name, or else by its first line.
 pub fn is_json_lines(path: &Path, text: &str) -> bool {
@@ -74,12 +87,20 @@ impl Reader<'_> {
         match (&json["messages"], &json["text"]) {
             (Value::Array(messages), _) => {
                 refuse_tools(&json, "tools")?;
+                // An export may keep a conversation's first question, or all of it rendered, beside it.
+                Keys { known: &["messages prompt text", NOTES], neutral: &[("label", "null")] }
+                    .check(&json, UNUSED)?;
                 let numbered = |(number, json)| {
                     message(json).map_err(|error| error.within(format_args!("message {number}")))
                 };
-                self.add_conversation(&(1..).zip(messages).map(numbered).collect::<Result<Vec<_>>>()?)
+                let read = (1..).zip(messages).map(numbered).collect::<Result<Vec<_>>>()?;
+                let replies: Vec<usize> = (0..read.len()).filter(|&turn| read[turn].1).collect();
+                self.add_conversation(&Vec::from_iter(read.into_iter().map(|(message, _)| message)), &replies)
             }
-            (Value::Null, Value::String(text)) => self.add_document(text),
+            (Value::Null, Value::String(text)) => {
+                Keys { known: &["text", NOTES], neutral: &[("label", "null")] }.check(&json, UNUSED)?;
+                self.add_document(text)
+            }
             _ => Err(Error::invalid(r#"it has neither a string "text" nor a list "messages""#, FORMS)),
         }
     }
@@ -103,7 +124,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn add_conversation(&mut self, messages: &[Message]) -> Result<()> {
+    fn add_conversation(&mut self, messages: &[Message], replies: &[usize]) -> Result<()> {
         if !self.tokenizer.has_chat_template() {
             return Err(Error::invalid(
                 "conversations need a chat template, and this model has none",
@@ -116,8 +137,14 @@ impl Reader<'_> {
                 FORMS,
             ));
         }
+        if replies.is_empty() {
+            return Err(Error::invalid(
+                "every reply has the weight 0, so nothing is learnt",
+                "remove this line",
+            ));
+        }
         let limit = self.length.saturating_add(1);
-        let marked = self.tokenizer.encode_replies(messages, limit)?;
+        let marked = self.tokenizer.encode_replies(messages, replies, limit)?;
         let Some(last) = marked.iter().rposition(|&(_, is_reply)| is_reply) else {
             return Err(Error::invalid("the assistant's replies are empty", FORMS));
         };
@@ -134,7 +161,8 @@ impl Reader<'_> {
     }
 }
 
-fn message(json: &Value) -> Result<Message> {
+/// With whether it is learnt.
+fn message(json: &Value) -> Result<(Message, bool)> {
     refuse_tools(json, "tool_calls")?;
     let text = |key: &str| match json[key].as_str() {
         Some(text) => Ok(text.to_owned()),
@@ -145,7 +173,20 @@ fn message(json: &Value) -> Result<Message> {
     if role != "assistant" && role.trim().eq_ignore_ascii_case("assistant") {
         return Err(Error::invalid(format!("the role {role:?} is misspelt"), r#"write "assistant""#));
     }
-    Ok(Message { role, content: text("content")? })
+    Keys { known: &["role content reasoning_content weight"], neutral: &[("train", "true")] }
+        .check(json, UNUSED)?;
+    let is_learnt = match (json["weight"].as_f64(), role == "assistant") {
+        (Some(0.0), _) => false,
+        (Some(1.0), true) => true,
+        (None, is_reply) if json["weight"].is_null() => is_reply,
+        _ => {
+            let cause = format!("the weight {} is not implemented for the role {role:?}", json["weight"]);
+            return Err(Error::unsupported(cause, "give a reply the weight 0 or 1, and other messages none"));
+        }
+    };
+    let reasoning_content =
+        (!json["reasoning_content"].is_null()).then(|| text("reasoning_content")).transpose()?;
+    Ok((Message { role, content: text("content")?, reasoning_content }, is_learnt))
 }
 
 fn refuse_tools(json: &Value, key: &str) -> Result<()> {

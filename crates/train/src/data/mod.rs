@@ -13,6 +13,7 @@ use std::sync::Arc;
 use anekit_base::{Error, Event, Reporter, Result, files};
 use anekit_text::Tokenizer;
 
+pub use self::json_lines::holds_conversations;
 use self::tokens::Tokens;
 
 /// One row in this many is held out for validation, if that makes at least `FEWEST_HELD_OUT`.
@@ -61,6 +62,18 @@ impl Dataset {
     ) -> Result<Self> {
         if length == 0 {
             return Err(Error::invalid("the sequence length is 0", "give --seq-len 1 or more"));
+        }
+        if path
+            .extension()
+            .is_some_and(|ending| ["csv", "tsv"].iter().any(|table| ending.eq_ignore_ascii_case(table)))
+        {
+            return Err(Error::unsupported(
+                format!(
+                    "{} is a table, and its header and separators would be learnt as text",
+                    path.display()
+                ),
+                r#"write each row as {"text": "..."} on a line of a .jsonl file, or rename the file to .txt"#,
+            ));
         }
         let dataset = if is_token_file(path) {
             Tokens::packed(files::map(path)?, vocabulary).and_then(|tokens| Self::windows(tokens, length))

@@ -183,3 +183,21 @@ fn long_text_gives_the_same_tokens_in_pieces() {
     let bytes = Tokenizer::of_bytes().unwrap();
     assert!(bytes.encode_long(&text).unwrap().into_iter().eq(text.bytes().map(u32::from)));
 }
+
+#[test]
+fn what_would_be_dropped_or_misread_is_refused() {
+    let (folder, tokenizer) = (tempfile::tempdir().unwrap(), Tokenizer::of_bytes().unwrap());
+    let wide: Vec<u8> = (5..105u32).flat_map(u32::to_le_bytes).collect();
+    let cases: [(&str, &[u8], &str); 4] = [
+        ("a.jsonl", br#"{"id": 1, "text": "Good film.", "label": 0}"#, "label"),
+        ("b.jsonl", br#"{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}"#, "weight 0.5"),
+        ("c.csv", b"text,label\nGood film.,1\n", "a table"),
+        ("d.bin", &wide, "32 bits"),
+    ];
+    for (name, bytes, cause) in cases {
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+        let outcome =
+            Dataset::open(&folder.path().join(name), Some(&tokenizer), 4, 258, &Reporter::default());
+        assert!(outcome.err().unwrap().cause().contains(cause), "{name}");
+    }
+}

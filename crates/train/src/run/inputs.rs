@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anekit_base::{Error, Reporter, Result};
-use anekit_models::{Checkpoint, Config};
+use anekit_models::Config;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -11,7 +11,7 @@ use super::options::{Files, RunOptions};
 use super::recipe::{Recipe, contradiction};
 use super::validation::Validation;
 use crate::checkpoint::{Record, checksum, hash_file};
-use crate::data::Dataset;
+use crate::data::{Dataset, holds_conversations};
 use crate::origin::Origin;
 
 /// What a checkpoint remembers of its run.
@@ -71,9 +71,10 @@ impl Inputs {
         // Before the data, which another model may not even be able to read.
         saved.map(|saved| same("model", Some(&model), Some(&saved.model))).transpose()?;
 
-        let length = continued
-            .as_ref()
-            .map_or_else(|| Recipe::longest_length(choices, &config), |it| Ok(it.seq_len))?;
+        let length = continued.as_ref().map_or_else(
+            || Recipe::longest_length(choices, &config, holds_conversations(data_path)),
+            |it| Ok(it.seq_len),
+        )?;
         let open = |path: &Path| {
             let data = Dataset::open(path, origin.tokenizer(), length, config.vocabulary, reporter)?;
             Ok((Source { name: name_of(path), hash: data.fingerprint() }, data))
@@ -167,7 +168,7 @@ fn open_origin(model: &Path, files: &Files, from_scratch: bool, reporter: &Repor
 }
 
 fn model_hash(origin: &Origin) -> Result<String> {
-    let files = origin.weights_folder().map(Checkpoint::files).transpose()?.unwrap_or_default();
+    let files = origin.weights_folder().map(anekit_models::weight_files).transpose()?.unwrap_or_default();
     let hashes = files.iter().map(|path| hash_file(path)).collect::<Result<Vec<_>>>()?;
     Ok(checksum(&json!([origin.config_json(), hashes])))
 }

@@ -10,6 +10,8 @@ use crate::schedule::Schedule;
 use crate::{AdamW, Lora, Setup};
 
 const USUAL_LENGTH: usize = 256;
+/// Conversations are kept whole up to this, beyond which attention's memory would surprise.
+const LONGEST_CONVERSATION: usize = 4096;
 /// A length that is shrunk to fit the data is a multiple of this, as the rows of the chip's ports are.
 const LENGTH_GRAIN: usize = 32;
 const MOST_TOKENS_IN_A_BATCH: usize = 1 << 16;
@@ -38,13 +40,14 @@ pub struct Recipe {
 
 impl Recipe {
     /// The length to read the data with.
-    pub fn longest_length(choices: &Choices, config: &Config) -> Result<usize> {
+    pub fn longest_length(choices: &Choices, config: &Config, has_conversations: bool) -> Result<usize> {
+        let usual = if has_conversations { LONGEST_CONVERSATION } else { USUAL_LENGTH };
         match choices.seq_len {
             Some(length) if length > config.context => Err(Error::invalid(
                 format!("--seq-len {length} is more than the model's context of {} tokens", config.context),
                 format!("use at most {}", config.context),
             )),
-            given => Ok(given.unwrap_or(config.context.min(USUAL_LENGTH))),
+            given => Ok(given.unwrap_or(config.context.min(usual))),
         }
     }
 
@@ -56,8 +59,7 @@ impl Recipe {
             Some(_) => (100, 256, 5e-4),
             None => (100, 256, 5e-5),
         };
-        let fitting =
-            Self::longest_length(choices, config)?.min(longest.max(1).next_multiple_of(LENGTH_GRAIN));
+        let fitting = config.context.min(longest.max(1).next_multiple_of(LENGTH_GRAIN));
         let seq_len = choices.seq_len.unwrap_or(fitting);
         let batch = choices.batch.unwrap_or((tokens / seq_len).min(rows).clamp(1, 8));
         if batch * seq_len > MOST_TOKENS_IN_A_BATCH {

@@ -17,6 +17,7 @@ pub use self::html::page as report_page;
 pub use self::text::render as report_text;
 use super::{Compute, Quantize, Shapes, Tolerance, parse, set};
 use crate::inputs;
+use crate::output::Output;
 use crate::terminal::Terminal;
 
 #[derive(Args)]
@@ -51,6 +52,8 @@ pub struct Check {
 
 impl Check {
     pub fn execute(mut self, terminal: &Terminal) -> Result<ExitCode> {
+        let read = || inputs::paths(&self.input).chain([&*self.model]);
+        let html = self.html.as_deref().map(|path| Output::new(path, read())).transpose()?;
         if self.chip.is_empty() {
             let simulated = if let Device::Sim(chip) = self.compute.device { chip } else { None };
             self.chip.push(simulated.unwrap_or_else(anekit::default_chip));
@@ -63,9 +66,9 @@ impl Check {
         let options = self.tolerance.apply(self.quantize.apply(self.shapes.apply(options)));
         let reports = anekit::check(&self.model, &self.chip, &given, &options)?;
         let model = self.model.display().to_string();
-        if let Some(path) = &self.html {
+        if let Some(output) = html {
             let page = html::page(&model, &reports);
-            files::write_atomically(path, |file| file.write_all(page.as_bytes()))?;
+            files::write_atomically(output.path()?, |file| file.write_all(page.as_bytes()))?;
         }
         terminal.result(&json!({ "reports": reports }), &text::render(&model, &reports))?;
         Ok(if reports.iter().all(Report::ok) { ExitCode::SUCCESS } else { ExitCode::FAILURE })

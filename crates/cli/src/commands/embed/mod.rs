@@ -2,16 +2,16 @@
 
 mod spool;
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anekit::{Encoder, Error, Event, ModelKind, Result};
+use anekit::{Encoder, Event, ModelKind, Result};
 use clap::Args;
 use serde_json::{Value, json};
 
 use self::spool::Spool;
 use super::Compute;
+use crate::output::Output;
 use crate::terminal::Terminal;
 use crate::texts::{Texts, note_truncated};
 
@@ -36,7 +36,8 @@ pub struct Embed {
 
 impl Embed {
     pub fn execute(self, terminal: &Terminal) -> Result<()> {
-        refuse_overwriting(self.texts.file.as_deref(), self.output.as_deref())?;
+        let read = || self.texts.file.as_deref().into_iter().chain([&*self.model]);
+        let output = self.output.as_deref().map(|path| Output::new(path, read())).transpose()?;
         let (windows, mut spool) = (self.texts.windows()?, Spool::new(self.output.as_deref())?);
         let mut model = Encoder::load(&self.model, &self.compute.options(terminal))?;
         if model.is_reranker() {
@@ -63,26 +64,14 @@ impl Embed {
             "truncated": truncated,
         });
         let summary = format!("{count} embedding(s) of {dim} on {device}, {rate:.1} texts/s");
-        match &self.output {
-            Some(path) => {
-                spool.write_npy(path, dim)?;
+        match output.zip(self.output) {
+            Some((output, path)) => {
+                spool.write_npy(output.path()?, dim)?;
                 terminal.result(&report, &format!("wrote {summary}, to {}\n", path.display()))
             }
             None if terminal.is_json() => print_json(terminal, &report, spool.rows(dim)?),
             None => print_lines(terminal, spool.rows(dim)?).map(|()| terminal.note(&summary)),
         }
-    }
-}
-
-fn refuse_overwriting(input: Option<&Path>, output: Option<&Path>) -> Result<()> {
-    let [input, output] =
-        [input, output].map(|path| fs::canonicalize(path?).ok().filter(|path| path.is_file()));
-    match input.filter(|input| Some(input) == output.as_ref()) {
-        Some(path) => Err(Error::invalid(
-            format!("the output would replace the texts in {}", path.display()),
-            "give -o another name",
-        )),
-        None => Ok(()),
     }
 }
 

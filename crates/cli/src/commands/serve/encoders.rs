@@ -25,14 +25,18 @@ pub async fn embeddings(mut call: Call) -> Outcome {
     fields.neutral("dimensions", &[json!(card.dim)])?;
     fields.finish(&["user"])?;
 
-    let embed = |model: &mut Encoder, texts: &[String]| model.embed(texts).map(|it| (it.rows, it.tokens));
-    let (rows, tokens) = encode(&server, entry, &card, texts, embed).await?;
+    let embed = |model: &mut Encoder, texts: &[String]| {
+        model.embed(texts).map(|it| (it.rows, [it.tokens, it.truncated]))
+    };
+    let (rows, [tokens, truncated]) = encode(&server, entry, &card, texts, embed).await?;
     let data = rows.iter().enumerate().map(|(index, row)| {
         let embedding = if is_base64 { json!(base64(row)) } else { json!(row) };
         json!({ "object": "embedding", "index": index, "embedding": embedding })
     });
     let usage = json!({ "prompt_tokens": tokens, "total_tokens": tokens });
-    Ok(reply(&json!({ "object": "list", "model": card.id, "data": Value::from_iter(data), "usage": usage })))
+    Ok(reply(
+        &json!({ "object": "list", "model": card.id, "data": Value::from_iter(data), "usage": usage, "truncated": truncated }),
+    ))
 }
 
 pub async fn rerank(mut call: Call) -> Outcome {
@@ -47,9 +51,9 @@ pub async fn rerank(mut call: Call) -> Outcome {
     fields.finish(&["user"])?;
 
     let score = move |model: &mut Encoder, texts: &[String]| {
-        model.rerank(&query, texts).map(|it| (it.scores, it.tokens))
+        model.rerank(&query, texts).map(|it| (it.scores, [it.tokens, it.truncated]))
     };
-    let (logits, tokens) = encode(&server, entry, &card, texts, score).await?;
+    let (logits, [tokens, truncated]) = encode(&server, entry, &card, texts, score).await?;
     let mut ranked = Vec::from_iter(logits.into_iter().enumerate());
     ranked.sort_by(|(_, a), (_, b)| b.total_cmp(a));
     let results = ranked.into_iter().take(top_n).map(|(index, logit)| {
@@ -60,27 +64,30 @@ pub async fn rerank(mut call: Call) -> Outcome {
         result
     });
     let usage = json!({ "total_tokens": tokens });
-    Ok(reply(&json!({ "model": card.id, "results": Value::from_iter(results), "usage": usage })))
+    Ok(reply(
+        &json!({ "model": card.id, "results": Value::from_iter(results), "usage": usage, "truncated": truncated }),
+    ))
 }
 
-/// A result for each text, and the tokens that were read.
+/// A result for each text, the tokens that were read, and how many texts were cut.
 async fn encode<T: Send + 'static>(
     server: &Server,
     entry: Entry,
     card: &Card,
     texts: Vec<String>,
-    run: impl Fn(&mut Encoder, &[String]) -> Result<(Vec<T>, usize)> + Send + 'static,
-) -> Outcome<(Vec<T>, usize)> {
+    run: impl Fn(&mut Encoder, &[String]) -> Result<(Vec<T>, [usize; 2])> + Send + 'static,
+) -> Outcome<(Vec<T>, [usize; 2])> {
     let index = card.index;
     let running = server.queue.start(move |models, cancellation| -> Result<_> {
-        let (mut results, mut tokens) = (Vec::new(), 0);
+        let (mut results, mut tokens, mut truncated) = (Vec::new(), 0, 0);
         for batch in texts.chunks(BATCH).take_while(|_| !cancellation.is_cancelled()) {
-            let (more, read) = models.with(index, |model| run(model.encoder()?, batch))?;
+            let (more, [read, cut]) = models.with(index, |model| run(model.encoder()?, batch))?;
             results.extend(more);
             tokens += read;
+            truncated += cut;
         }
         entry.add(format!("{} texts, {tokens} tokens", results.len()));
-        Ok((results, tokens))
+        Ok((results, [tokens, truncated]))
     });
     Ok(running.await?.finish().await??)
 }

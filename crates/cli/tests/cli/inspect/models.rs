@@ -37,7 +37,10 @@ pub fn onnx_fixture(name: &str) -> PathBuf {
 #[test]
 fn a_program_is_shown_even_with_unknown_ops_and_missing_weights() {
     let sandbox = Sandbox::new();
-    sandbox.write("program", UNUSUAL.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    sandbox.write(
+        "program",
+        format!("\u{feff}{UNUSUAL}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(),
+    );
     let found = inspect(&sandbox.path("program"));
     assert_eq!(
         [&found["format"], &found["function"], &found["other_functions"][0]["function"]],

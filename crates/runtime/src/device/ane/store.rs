@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anekit_apple::Files;
 use anekit_base::{Error, Reporter, Result, files};
-use anekit_formats::blob::BlobWriter;
+use anekit_formats::blob::{BlobFile, BlobWriter};
 use anekit_formats::mil;
 
 use super::Context;
@@ -20,6 +20,7 @@ const PROGRAM_FILE: &str = "model.mil";
 /// Where a weight file's bytes come from.
 enum Weights {
     File(PathBuf),
+    Held(BlobFile),
     Unwritten(BlobWriter),
 }
 
@@ -32,10 +33,15 @@ pub fn files_of(
     let (text, weights, function) = match source {
         Source::File(path, function) => {
             let (text, folder) = (files::read_text(path)?, path.parent().unwrap_or(Path::new("")));
-            let file = |name: &str| Ok((name.to_owned(), Weights::File(files::join_within(folder, name)?)));
+            let file = |name: &str| Ok((name.to_owned(), Weights::File(files::data_within(folder, name)?)));
             let weights = weight_names(&text).into_iter().map(file).collect::<Result<Vec<_>>>()?;
             let function = function.clone().map_or_else(|| default_function(&text), Ok)?;
             (text, weights, function)
+        }
+        Source::Held(held) => {
+            let weights = (!weight_names(&held.text).is_empty())
+                .then(|| (mil::WEIGHT_FILE.into(), Weights::Held(held.weights.1.clone())));
+            (held.text.clone(), weights.into_iter().collect(), default_function(&held.text)?)
         }
         Source::Graph(graph) => {
             let mut blob = BlobWriter::new();
@@ -103,6 +109,10 @@ fn shared_copy(context: &Context, weights: &Weights) -> Result<PathBuf> {
     let (cache, mut key) = (&context.settings.cache, Key::new("engine weights"));
     let size = match weights {
         Weights::File(path) => key.add_file(path, cache).map(|()| size_of(path))?,
+        Weights::Held(file) => {
+            key.0.update(file.bytes());
+            Some(file.bytes().len() as u64)
+        }
         Weights::Unwritten(blob) => {
             blob.write_to(&mut key.0)
                 .map_err(|error| Error::internal(format!("cannot hash weights: {error}")))?;
@@ -118,6 +128,7 @@ fn shared_copy(context: &Context, weights: &Weights) -> Result<PathBuf> {
             Weights::File(path) => {
                 fs::copy(path, staging).map(drop).map_err(|error| Error::io("write", staging, &error))
             }
+            Weights::Held(file) => files::write_atomically(staging, |out| out.write_all(file.bytes())),
             Weights::Unwritten(blob) => files::write_atomically(staging, |file| blob.write_to(file)),
         },
     )?;
