@@ -112,6 +112,10 @@ impl Iterator for Lines {
         let mut line = Vec::new();
         match self.0.bytes.read_until(b'\n', &mut line) {
             Ok(0) => None,
+            Ok(_) if self.0.line == 1 && line.ends_with(b"\r") => {
+                let cause = format!("the lines of {} end in CR alone", self.0.path.display());
+                Some(Err(Error::invalid(cause, "save it with LF or CRLF")))
+            }
             Ok(_) => Some(self.0.checked(line).map(|line| line.lines().next().unwrap_or_default().into())),
             Err(error) => Some(Err(Error::io("read", &self.0.path, &error))),
         }
@@ -152,6 +156,7 @@ mod tests {
 
     #[test]
     fn what_is_not_text_is_named() {
+        assert!(read(b"one\rtwo\r")[2].as_ref().unwrap_err().cause().contains("CR alone"));
         let cases: [(&[u8], &str); 4] = [
             (b"fine\ncaf\xe9\n", "line 2"),
             (b"a\0b\0", "UTF-16 without a byte-order mark"),

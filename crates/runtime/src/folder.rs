@@ -13,7 +13,7 @@ use anekit_ir::{Constant, DType, Graph};
 use serde::{Deserialize, Serialize};
 
 use crate::Settings;
-use crate::cache::{Key, hash_file};
+use crate::cache::{Key, hash_file, stamp};
 use crate::device::{HeldProgram, Source};
 use crate::guard::Assurance;
 
@@ -128,7 +128,9 @@ impl CompiledFolder {
             let folder = files::data_within(&self.path, &step.program)?;
             let (path, weights) = (folder.join("model.mil"), files::data_within(&folder, mil::WEIGHT_FILE)?);
             let (text, file) = (limits::MODEL_FILE.read_text(&path)?, self.weights.open(&weights)?);
-            Ok(Source::Held(HeldProgram { path, text, weights: (weights, file) }.into()))
+            Ok(Source::Held(
+                HeldProgram { path, text, stamp: stamp(&weights)?, weights: (weights, file) }.into(),
+            ))
         })
     }
 

@@ -97,7 +97,7 @@ pub(crate) fn hash_file(path: &Path) -> Result<String> {
 
 /// For a large file, a text that changes whenever its contents may have. The change time is part of
 /// it because, unlike the modification time, no program can set it back.
-pub(super) fn stamp(path: &Path) -> Result<Option<String>> {
+pub(crate) fn stamp(path: &Path) -> Result<Option<String>> {
     let found = fs::metadata(path).map_err(|error| Error::io("read", path, &error))?;
     #[cfg(unix)]
     let identity = {

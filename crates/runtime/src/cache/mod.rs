@@ -16,7 +16,7 @@ use std::time::SystemTime;
 use anekit_base::{Error, ErrorKind, Event, Reporter, Result, files, folders, staging};
 
 pub use self::digest::Key;
-pub(crate) use self::digest::hash_file;
+pub(crate) use self::digest::{hash_file, stamp};
 use self::manifest::Manifest;
 pub(crate) use self::temporary::TemporaryCache;
 pub(crate) use self::verified::Verified;

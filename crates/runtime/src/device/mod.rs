@@ -35,6 +35,8 @@ pub struct HeldProgram {
     pub path: PathBuf,
     pub text: String,
     pub weights: (PathBuf, anekit_formats::blob::BlobFile),
+    /// Tells whether the weights' path still leads to that file, if it is a large one.
+    pub stamp: Option<String>,
 }
 
 impl std::fmt::Debug for HeldProgram {

@@ -39,8 +39,12 @@ pub fn files_of(
             (text, weights, function)
         }
         Source::Held(held) => {
-            let weights = (!weight_names(&held.text).is_empty())
-                .then(|| (mil::WEIGHT_FILE.into(), Weights::Held(held.weights.1.clone())));
+            // A large file is known by its stamp, and need not be hashed for each program.
+            let (path, file) = held.weights.clone();
+            let is_in_place =
+                held.stamp.is_some() && cache::stamp(&path).is_ok_and(|stamp| stamp == held.stamp);
+            let weights = if is_in_place { Weights::File(path) } else { Weights::Held(file) };
+            let weights = (!weight_names(&held.text).is_empty()).then(|| (mil::WEIGHT_FILE.into(), weights));
             (held.text.clone(), weights.into_iter().collect(), default_function(&held.text)?)
         }
         Source::Graph(graph) => {
