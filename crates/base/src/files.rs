@@ -81,6 +81,21 @@ pub fn write_atomically(
     outcome.map_err(|error| Error::io("write", path, &error))
 }
 
+/// The contents reach the disk before the name does, so a power cut leaves the old file or the new one.
+pub fn write_durably(path: &Path, contents: &[u8]) -> Result<()> {
+    write_atomically(path, |file| {
+        file.write_all(contents)?;
+        file.flush()?;
+        file.get_ref().sync_all()
+    })
+    .map(|()| sync_name(path))
+}
+
+/// Not every file system can sync a folder, and the file is whole either way.
+pub fn sync_name(path: &Path) {
+    let _ = path.parent().map(|folder| File::open(folder).and_then(|folder| folder.sync_all()));
+}
+
 /// Writes indented JSON, whole or not at all.
 pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
     write_atomically(path, |file| {

@@ -28,7 +28,7 @@ pub use forms::{Routes, attested_forms, attested_routes, form_of};
 pub use marks::Probe;
 pub use partition::{island_cost, islands};
 use passes::Masking;
-pub use passes::{Spelling, joined_in_stages, softmax_weights, split_attention};
+pub use passes::{Spelling, joined_in_stages, long_axes, softmax_weights, split_attention};
 pub use phases::leading_to_phases;
 pub use plan::{Function, Placement, PortSpec, Step};
 pub use precision::Reason;
@@ -135,6 +135,8 @@ pub struct Choices {
     pub keeps_selects: bool,
     /// Whether a port may have a [`PortSpec::stored_shape`].
     pub folds_ports: bool,
+    /// The outputs that the caller answers for, so that the peak leaves them out.
+    pub unwatched_outputs: HashSet<String>,
 }
 
 /// An op that stays in fp32 for the sake of its precision.
@@ -195,7 +197,8 @@ pub fn lower(
         }
         let decomposed = passes::tile_long_axes(decomposed, chip)?;
         verify(&decomposed.graph).map_err(|error| error.within("after the decompose pass"))?;
-        let ports = partition::Ports { inputs: scaled.inputs, outputs: scaled.outputs, links };
+        let unwatched = &choices.unwatched_outputs;
+        let ports = partition::Ports { inputs: scaled.inputs, outputs: scaled.outputs, links, unwatched };
         let (function, probes) = partition::partition(name, &decomposed, chip, ports, weights)?;
         let kept = |node: &Node| {
             Some(Kept { layer: node.label.clone(), op: node.op, reason: reasons[node.result().index()]? })

@@ -27,6 +27,6 @@ pub use tasks::generate::{
 pub use tasks::trainee::{Reading, Trainee};
 pub use tasks::transcribe::{Segment, TranscribeOptions, Transcriber, Transcript, TranscriptFormat, Window};
 pub use tasks::vision::Vision;
-pub use weights::adapter::{Adapter, AdapterInfo, Matrices};
+pub use weights::adapter::{Adapter, AdapterInfo, Matrices, Update, merged};
 pub use weights::saving::merge;
 pub use weights::{Pretrained, weight_files};

@@ -1,8 +1,6 @@
 //! A run's result, in the files that transformers and peft read.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::Write;
 use std::path::Path;
 
 use anekit_base::{Result, files};
@@ -30,7 +28,7 @@ pub fn write_safetensors(path: &Path, arrays: &[Array], metadata: &[(&str, &str)
         (array.name.as_str(), Type::new(DType::Fp32, &array.shape), bytemuck::cast_slice(array.values))
     });
     anekit_formats::safetensors::write_safetensors(path, &Vec::from_iter(stored), metadata)
-        .map(|()| sync_name(path))
+        .map(|()| files::sync_name(path))
 }
 
 /// Writes a Hugging Face model into `folder`. The config comes last, so a folder that has one is whole.
@@ -38,7 +36,7 @@ pub fn write_model(folder: &Path, origin: &Origin, arrays: &[Array]) -> Result<(
     write_safetensors(&folder.join("model.safetensors"), arrays, PYTORCH)?;
     let config = model_config(origin)?;
     for (name, contents) in origin.text_files() {
-        write_durably(&folder.join(name), contents)?;
+        files::write_durably(&folder.join(name), contents.as_bytes())?;
     }
     if origin.text_files().iter().all(|(name, _)| *name != GENERATION_FILE) {
         let ids = SPECIAL_TOKENS.map(|token| format!("{token}_id")).map(|key| (config[&key].clone(), key));
@@ -91,20 +89,5 @@ pub(crate) fn write_adapter(folder: &Path, origin: &Origin, lora: &Lora, arrays:
 }
 
 pub(crate) fn write_json(path: &Path, json: &Value) -> Result<()> {
-    write_durably(path, &format!("{json:#}\n"))
-}
-
-/// The contents reach the disk before the name does, so a power cut leaves the old file or the new one.
-fn write_durably(path: &Path, text: &str) -> Result<()> {
-    files::write_atomically(path, |file| {
-        file.write_all(text.as_bytes())?;
-        file.flush()?;
-        file.get_ref().sync_all()
-    })
-    .map(|()| sync_name(path))
-}
-
-/// Not every file system can sync a folder, and the file is whole either way.
-fn sync_name(path: &Path) {
-    let _ = path.parent().map(|folder| File::open(folder).and_then(|folder| folder.sync_all()));
+    files::write_durably(path, format!("{json:#}\n").as_bytes())
 }

@@ -22,6 +22,7 @@ pub struct Ports<'a> {
     pub inputs: Vec<PortSpec>,
     pub outputs: Vec<PortSpec>,
     pub links: &'a HashMap<&'a str, &'a str>,
+    pub unwatched: &'a HashSet<String>,
 }
 
 /// The buffer through which a value passes between steps.
@@ -43,7 +44,7 @@ pub fn partition(
     weights: &mut WeightStatistics,
 ) -> Result<(Function<Graph>, Probes)> {
     let (Decomposed { graph, marks, watched }, on_engine) = &with_copies(decomposed, chip, weights)?;
-    let (stages, watched) = (placement::stages(graph, on_engine), watched.iter().copied().collect());
+    let stages = placement::stages(graph, on_engine);
 
     let mut made_in = vec![None; graph.value_count()];
     let (mut crosses, mut touches_engine) =
@@ -81,6 +82,11 @@ pub fn partition(
             });
         }
     }
+
+    let outputs = graph.outputs().iter().filter(|port| !ports.unwatched.contains(&port.name));
+    let between_steps = crossings.keys().copied().filter(|value| crosses[value.index()]);
+    let watched =
+        outputs.map(|port| port.value).chain(between_steps).chain(watched.iter().copied()).collect();
 
     let mut rewriter = Rewriter::bare(graph);
     let step =

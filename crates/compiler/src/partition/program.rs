@@ -47,7 +47,7 @@ pub fn build(
             rewriter.set(old, new);
             probes.extend(marks.probe(old).map(|probe| (new, probe.clone())));
             let (builder, crossing) = (&mut rewriter.new, crossings.get(&old));
-            if on_engine && (crossing.is_some() || watched.contains(&old)) {
+            if on_engine && watched.contains(&old) {
                 let shape = port_shape(builder.shape(new));
                 let value = builder.label(peak_name).reshaped(new, &shape)?;
                 peak.watch(builder, value)?;

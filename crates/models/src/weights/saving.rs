@@ -102,9 +102,9 @@ impl Changed {
         for (name, contents) in &self.companions {
             let path = out.join(name);
             path.parent().map_or(Ok(()), files::create_folder)?;
-            files::write_atomically(&path, |file| std::io::Write::write_all(file, contents))?;
+            files::write_durably(&path, contents)?;
         }
-        files::write_json(&folder.join(CONFIG_FILE), &self.config)
+        files::write_durably(&folder.join(CONFIG_FILE), format!("{:#}\n", self.config).as_bytes())
     }
 }
 

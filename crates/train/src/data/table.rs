@@ -17,6 +17,13 @@ pub struct Table {
     rows: Vec<(usize, StringRecord)>,
 }
 
+enum Misread {
+    /// It is broken with any separator.
+    Quote(Error),
+    /// Another separator may fit.
+    Cells(Error),
+}
+
 impl Table {
     pub fn read(text: &str, prefers_tabs: bool) -> Result<Self> {
         let score = |separator: u8| {
@@ -46,29 +53,24 @@ impl Table {
         let mut first_error = None;
         for attempt in attempts {
             match attempt {
-                // Only a separator inside a cell leaves the choice open; a broken quote is broken with any.
-                Err(error) if error.remedy() == QUOTE_IT && error.cause().contains("quote") => {
-                    return Err(error);
-                }
-                Err(error) => _ = first_error.get_or_insert(error),
-                table => return table,
+                Err(Misread::Quote(error)) => return Err(error),
+                Err(Misread::Cells(error)) => _ = first_error.get_or_insert(error),
+                Ok(table) => return Ok(table),
             }
         }
         Err(first_error.expect("a separator has the best score"))
     }
 
-    fn with(text: &str, separator: u8, has_quotes: bool, above: usize) -> Result<Self> {
+    fn with(text: &str, separator: u8, has_quotes: bool, above: usize) -> Result<Self, Misread> {
         let mut rows = Vec::new();
         for row in reader(text, separator, has_quotes).into_records().skip(above) {
-            let row = row.map_err(|error| Error::invalid(error.to_string(), QUOTE_IT))?;
+            let row = row.map_err(|error| Misread::Cells(Error::invalid(error.to_string(), QUOTE_IT)))?;
             let (start, line) = row.position().map_or((0, 0), |at| (at.byte() as usize, at.line() as usize));
             let own = text[start..].trim_start_matches(['\n', '\r']);
             let line = line + text[start..text.len() - own.len()].matches('\n').count();
             if has_quotes && !is_quoted_well(own, &row) {
-                return Err(Error::invalid(
-                    format!("line {line}: a quote is not closed at its cell's end"),
-                    QUOTE_IT,
-                ));
+                let cause = format!("line {line}: a quote is not closed at its cell's end");
+                return Err(Misread::Quote(Error::invalid(cause, QUOTE_IT)));
             }
             if row.iter().any(|cell| !cell.trim().is_empty()) {
                 rows.push((line, row));
@@ -81,14 +83,17 @@ impl Table {
         if let Some((line, row)) = rows.iter().find(is_too_wide) {
             let cause =
                 format!("line {line}: it has {} cells, and the header has {}", row.len(), header.len());
-            return Err(Error::invalid(cause, QUOTE_IT));
+            return Err(Misread::Cells(Error::invalid(cause, QUOTE_IT)));
         }
         // Where the header has a space after each separator, that space is no part of a cell.
         if header.len() > 1 && header.iter().skip(1).all(|name| name.starts_with(' ')) {
             for (line, row) in &mut rows {
                 if row.iter().any(|cell| cell.starts_with(" \"")) {
                     let cause = format!("line {line}: a space stands before a quote");
-                    return Err(Error::invalid(cause, "remove the spaces after the separators"));
+                    return Err(Misread::Cells(Error::invalid(
+                        cause,
+                        "remove the spaces after the separators",
+                    )));
                 }
                 *row = row.iter().map(|cell| cell.strip_prefix(' ').unwrap_or(cell)).collect();
             }

@@ -10,7 +10,7 @@ use anekit_base::{Error, Event, Result};
 use anekit_ir::{Builder, DType, Tensor, Type};
 use anekit_media::Image;
 use anekit_models::nn::Whole;
-use anekit_models::{Reading, Trainee};
+use anekit_models::{Reading, Trainee, Update, merged};
 use anekit_runtime::Settings;
 use anekit_text::Framed;
 
@@ -166,17 +166,12 @@ impl EncoderTrainer {
         for (name, frozen) in self.network.parameters.frozen() {
             let module = name.trim_end_matches(".weight");
             let [a, b] = ["A", "B"].map(|part| tensors.remove(&format!("{module}.lora_{part}.weight")));
-            let merged = a.zip(b).zip(self.setup.lora.as_ref()).map(|((a, b), lora)| {
-                let (mut sums, a, b, width) = (frozen.to_f32(), a.to_f32(), b.to_f32(), frozen.ty().width());
-                for (row, factors) in sums.chunks_mut(width).zip(b.chunks(lora.rank)) {
-                    for (terms, factor) in a.chunks(width).zip(factors) {
-                        let factor = factor * lora.alpha / lora.rank as f32;
-                        row.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
-                    }
-                }
-                Tensor::from_f32(frozen.shape(), &sums)
-            });
-            tensors.insert(name.into(), merged.unwrap_or_else(|| frozen.clone()));
+            let mut tensor = frozen.clone();
+            if let (Some(a), Some(b), Some(lora)) = (a, b, &self.setup.lora) {
+                let left = b.to_f32().iter().map(|factor| factor * lora.alpha / lora.rank as f32).collect();
+                tensor = merged(&[Update { weight: tensor, left, right: a.to_f32() }])?.remove(0);
+            }
+            tensors.insert(name.into(), tensor);
         }
         self.trainee.write(tensors, out)
     }

@@ -119,5 +119,5 @@ fn load(
     let is_shared = |port: &&BoundPort| ![FACTORS, SIZES].contains(&port.spec.name.as_str());
     let ports = call.inputs.iter().chain(&call.outputs).filter(is_shared);
     buffers.extend(ports.map(|port| (port.spec.name.clone(), port.buffer.clone())));
-    Ok(BlockProgram::new(call, function.sites.clone()))
+    Ok(BlockProgram::new(call, function.gauges.clone()))
 }

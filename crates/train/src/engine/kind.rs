@@ -10,11 +10,11 @@ use anekit_runtime::device::Devices;
 use anekit_runtime::{Session, Settings};
 
 use super::block::Block;
-use super::instrument::{Site, instrument};
+use super::instrument::{Gauges, instrument, is_covered};
 
 pub struct Function {
     pub name: String,
-    pub sites: Arc<[Site]>,
+    pub gauges: Arc<Gauges>,
     pub work: Work,
     /// The elements of its largest value.
     pub largest: usize,
@@ -58,12 +58,13 @@ pub fn compile(
     let (chip, mut graphs, mut functions) = (devices.engine.chip(), Vec::new(), Vec::new());
     for (index, block) in kinds.iter().enumerate() {
         for (direction, graph) in ["forward", "backward"].into_iter().zip(block.derive()?) {
-            let (graph, sites) = if chip.is_some() { instrument(&graph)? } else { (graph, Vec::new()) };
+            let (graph, gauges) =
+                if chip.is_some() { instrument(&graph)? } else { (graph, Gauges::default()) };
             let largest = graph.nodes().iter().map(|node| graph.ty(node.result()).count()).max().unwrap_or(0);
             let name = format!("{direction}{index}");
             functions.push(Function {
                 name: name.clone(),
-                sites: sites.into(),
+                gauges: gauges.into(),
                 work: Work::default(),
                 largest,
             });
@@ -76,8 +77,10 @@ pub fn compile(
             // A linked port is stored in fp16 wherever its ops run, so that any two can share a buffer.
             let ports = graphs.iter().flat_map(|(_, graph)| graph.inputs().iter().chain(graph.outputs()));
             let links = ports.map(|port| vec![port.name.clone()]).collect();
-            let lowered =
-                Lowerer::default().functions(&Module::new(graphs, links)?, chip, &Choices::default())?;
+            let outputs = graphs.iter().flat_map(|(_, graph)| graph.outputs()).map(|port| port.name.clone());
+            let unwatched_outputs = outputs.filter(|name| is_covered(name)).collect();
+            let choices = Choices { unwatched_outputs, ..Choices::default() };
+            let lowered = Lowerer::default().functions(&Module::new(graphs, links)?, chip, &choices)?;
             for (function, lowered) in functions.iter_mut().zip(&lowered) {
                 let work = |step: &Step<Graph>| {
                     Work::of(&step.program, (step.runs_on == Placement::Engine).then_some(chip))

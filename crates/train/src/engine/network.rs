@@ -64,7 +64,7 @@ pub struct Network {
     session: Session,
     pub parameters: Parameters,
     links: Vec<Link>,
-    recomputes: bool,
+    pub recomputes: bool,
     optimizer: AdamW,
     loss_scale: LossScale,
     updates: u32,

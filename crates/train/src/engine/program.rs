@@ -7,7 +7,7 @@ use anekit_base::{Error, ErrorKind, Result};
 use anekit_runtime::device::Fences;
 use anekit_runtime::{BoundPort, Call};
 
-use super::instrument::{FACTORS, SIZES, Site};
+use super::instrument::{FACTORS, Gauges, SIZES};
 use super::scales::{Factors, Seeds, Sizes};
 
 const MOST_OVERFLOWS: usize = 3;
@@ -17,22 +17,22 @@ const TOO_COARSE: f32 = 8.0;
 
 pub struct BlockProgram {
     pub call: Arc<Call>,
-    sites: Arc<[Site]>,
+    gauges: Arc<Gauges>,
     pub sizes: Sizes,
     used: Factors,
 }
 
 impl BlockProgram {
-    pub fn new(call: Call, sites: Arc<[Site]>) -> Self {
-        let sizes = Sizes::unknown(&sites);
-        let used = sizes.factors(&sites, Seeds { scale: 1.0, are_adjustable: false });
-        Self { call: call.into(), sites, sizes, used }
+    pub fn new(call: Call, gauges: Arc<Gauges>) -> Self {
+        let sizes = Sizes::unknown(&gauges.sites);
+        let used = sizes.factors(&gauges.sites, Seeds { scale: 1.0, are_adjustable: false });
+        Self { call: call.into(), gauges, sizes, used }
     }
 
     /// Queues a run, and calls `meanwhile` while the device works on it.
     pub fn run(&mut self, seeds: Seeds, meanwhile: impl FnOnce()) -> Result<()> {
         let (mut meanwhile, mut overflows, mut refinements) = (Some(meanwhile), 0, 0);
-        self.used = self.sizes.factors(&self.sites, seeds);
+        self.used = self.sizes.factors(&self.gauges.sites, seeds);
         let mut margin = if self.sizes.is_unknown() { 2.0 } else { TOO_COARSE };
         loop {
             self.write_factors()?;
@@ -44,15 +44,15 @@ impl BlockProgram {
                 Err(error) if error.kind() == ErrorKind::Overflow && overflows < MOST_OVERFLOWS => {
                     // The seeds and the products take turns, since either may be at fault.
                     let are_adjustable = seeds.are_adjustable && overflows != 1;
-                    self.used.lower(&self.sites, Seeds { are_adjustable, ..seeds });
+                    self.used.lower(&self.gauges.sites, Seeds { are_adjustable, ..seeds });
                     overflows += 1;
                     continue;
                 }
                 Err(error) => return Err(error),
             }
-            let fitting = self.sizes.factors(&self.sites, seeds);
+            let fitting = self.sizes.factors(&self.gauges.sites, seeds);
             let may_repeat = refinements < MOST_REFINEMENTS && overflows < MOST_OVERFLOWS;
-            if !may_repeat || !fitting.are_finer_than(&self.used, margin, &self.sites) {
+            if !may_repeat || !fitting.are_finer_than(&self.used, margin, &self.gauges.sites) {
                 return Ok(());
             }
             (self.used, refinements, margin) = (fitting, refinements + 1, TOO_COARSE);
@@ -61,7 +61,7 @@ impl BlockProgram {
 
     /// What the values in a gradient's buffer have been multiplied by.
     pub fn scale_of(&self, output: &str) -> f32 {
-        let site = self.sites.iter().position(|site| site.output.as_deref() == Some(output));
+        let site = self.gauges.sites.iter().position(|site| site.output.as_deref() == Some(output));
         self.used.gradient_scale * site.map_or(1.0, |site| self.used.sites[site])
     }
 
@@ -87,6 +87,6 @@ impl BlockProgram {
                 "check the weights and inputs",
             ));
         }
-        Ok(Some(Sizes::measured(&reported, &self.used, &self.sites)))
+        Ok(Some(Sizes::measured(&reported, &self.used, &self.gauges)))
     }
 }

@@ -1,25 +1,25 @@
 //! Chooses a program's factors from the sizes that it last reported.
 
-use super::instrument::Site;
+use super::instrument::{Gauges, Site};
 use super::power_of_two_within;
 
-/// Times the root of its number of terms, the mean magnitude at which a sum loses less in the accumulator
+/// Times the root of its number of terms, the root mean square at which a sum loses less in the accumulator
 /// than in rounding to fp16.
-const MEAN_TERM: f32 = 1.0 / 16.0;
+const MEAN_TERM: f32 = 1.0 / 8.0;
 /// Gradients that flow on get more: their sizes differ widely from row to row, and their errors add up.
-const MEAN_TERM_PASSED_ON: f32 = 1.0 / 4.0;
-/// An eighth of where sums and fp16 overflow.
-const LARGEST_SUM: f32 = 4096.0;
-const LARGEST_OPERAND: f32 = 8192.0;
-/// A thirty-second of fp16's range, since not every step of a backward graph is measured.
-pub const LARGEST_GRADIENT: f32 = 2048.0;
+const MEAN_TERM_PASSED_ON: f32 = 1.0 / 2.0;
+/// For the norms of scaled sums and operands: half of where fp16 overflows. A norm is steady from step to step, and
+/// with less the gradients of tokens with massive activations lose digits.
+const LARGEST_NORM: f32 = 32768.0;
+/// For the norm of a gradient, with room for the steps of a backward graph that are not measured.
+pub const LARGEST_GRADIENT: f32 = 8192.0;
 /// A factor and its inverse are normal fp16 numbers.
 const LARGEST_FACTOR: f32 = 16384.0;
 /// Smaller sums are mostly the accumulator's rounding, and tell only that the true ones are no larger.
 const SMALLEST_SEEN: f32 = 1.0 / 4096.0;
 
-/// True magnitudes, whatever the scales were: three for each site as the program reports them, then the
-/// peak of all gradients. Zero stands for unknown.
+/// True norms, whatever the scales were: of each site's operand and sums, then the largest of any gradient.
+/// Zero stands for unknown.
 #[derive(Clone)]
 pub struct Sizes(pub Vec<f32>);
 
@@ -72,23 +72,21 @@ impl Factors {
 
 impl Sizes {
     pub fn unknown(sites: &[Site]) -> Self {
-        Self(vec![0.0; 3 * sites.len() + 1])
+        Self(vec![0.0; 2 * sites.len() + 1])
     }
 
     /// `reported` is the output of a run with `used`.
-    pub fn measured(reported: &[f32], used: &Factors, sites: &[Site]) -> Self {
-        let (of_sites, others) = reported.split_at(3 * sites.len());
-        let mut gradient = others.iter().copied().fold(0.0, f32::max);
-        let mut sizes = Vec::with_capacity(of_sites.len() + 1);
-        for ((&[operand, peak, mean], site), factor) in
-            of_sites.as_chunks().0.iter().zip(sites).zip(&used.sites)
-        {
+    pub fn measured(reported: &[f32], used: &Factors, gauges: &Gauges) -> Self {
+        let mut gradient = gauges.gradients.iter().map(|&place| reported[place]).fold(0.0, f32::max);
+        let mut sizes = Vec::with_capacity(2 * gauges.sites.len() + 1);
+        for (site, factor) in gauges.sites.iter().zip(&used.sites) {
+            let (operand, sums) =
+                (reported[site.operand.0] / used.sites[site.operand.1], reported[site.sums]);
             if site.is_gradient {
-                gradient = gradient.max(operand).max(if site.output.is_none() { peak / factor } else { 0.0 });
+                gradient = gradient.max(operand).max(if site.output.is_none() { sums / factor } else { 0.0 });
             }
-            let floor = if operand > 0.0 { SMALLEST_SEEN } else { 0.0 };
-            let own = [operand, peak.max(floor) / factor, mean.max(floor) / factor];
-            sizes.extend(own.map(|size| size / used.scale_at(site)));
+            let floor = if operand > 0.0 { SMALLEST_SEEN * (site.count as f32).sqrt() } else { 0.0 };
+            sizes.extend([operand, sums.max(floor) / factor].map(|size| size / used.scale_at(site)));
         }
         sizes.push(gradient / used.gradient_scale);
         Self(sizes)
@@ -106,12 +104,11 @@ impl Sizes {
         let fitting = allowed(LARGEST_GRADIENT / (self.gradient_peak() * seeds.scale));
         let seed = if seeds.are_adjustable { fitting } else { 1.0 };
         let mut factors = Factors { seed, gradient_scale: seeds.scale * seed, sites: Vec::new() };
-        let factor = |(&[operand, peak, mean], site): (&[f32; 3], &Site)| {
+        let factor = |(&[operand, sums], site): (&[f32; 2], &Site)| {
             let term =
                 if site.is_gradient && site.output.is_none() { MEAN_TERM_PASSED_ON } else { MEAN_TERM };
-            let room = (term * (site.terms as f32).sqrt() / mean)
-                .min(LARGEST_SUM / peak)
-                .min(LARGEST_OPERAND / operand);
+            let enough = term * (site.terms as f32 * site.count as f32).sqrt();
+            let room = (enough.min(LARGEST_NORM) / sums).min(LARGEST_NORM / operand);
             allowed(room / factors.scale_at(site))
         };
         factors.sites = self.0.as_chunks().0.iter().zip(sites).map(factor).collect();

@@ -163,6 +163,44 @@ fn accumulating_two_batches_is_one_batch_of_twice_the_size() {
 }
 
 #[test]
+fn recomputing_a_large_batch_gives_the_gradient_of_its_stored_halves() {
+    let json = serde_json::json!({
+        "model_type": "llama", "vocab_size": 32, "hidden_size": 4, "intermediate_size": 512,
+        "num_hidden_layers": 64, "num_attention_heads": 1,
+    });
+    let (config, cache) = (crate::origin::trainable(&json).unwrap(), TempDir::new().unwrap());
+    let [whole, halves] = [1, 2].map(|parts| {
+        let batch = |tokens: &[u32]| Batch {
+            inputs: tokens.into(),
+            targets: tokens.iter().map(|token| Some((token + 1) % 32)).collect(),
+            positions: Vec::new(),
+        };
+        let tokens = Vec::from_iter((0..4200).map(|index| index * index % 31));
+        let setup = setup([420 / parts, 10], None);
+        let mut trainer = LanguageTrainer::new(&config, None, &setup, &settings("cpu", &cache)).unwrap();
+        assert_eq!(trainer.network.recomputes, parts == 1);
+        trainer
+            .step(&Vec::from_iter(tokens.chunks(4200 / parts).map(batch)), RATE, &Alone)
+            .unwrap()
+            .gradient_norm
+    });
+    assert!((whole / halves - 1.0).abs() < 1e-4, "{whole} {halves}");
+}
+
+#[test]
+fn a_run_too_large_for_any_memory_is_refused_with_the_setting_to_change() {
+    let json = serde_json::json!({
+        "model_type": "llama", "vocab_size": 32, "hidden_size": 4, "intermediate_size": 1 << 17,
+        "num_hidden_layers": 1, "num_attention_heads": 1,
+    });
+    let (config, cache) = (crate::origin::trainable(&json).unwrap(), TempDir::new().unwrap());
+    let error = LanguageTrainer::new(&config, None, &setup([1 << 11, 256], None), &settings("cpu", &cache))
+        .err()
+        .unwrap();
+    assert!(error.cause().contains("GB of memory") && error.remedy().contains("`batch`"), "{error}");
+}
+
+#[test]
 fn four_attested_programs_serve_any_depth_on_any_chip() {
     let lora = Some(Lora { rank: 2, alpha: 4.0, ..Lora::default() });
     for (layers, device, lora) in [(1, "sim:m1", None), (9, "sim:m4", None), (3, "sim:m5", lora)] {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{env, fs};
 
-use super::{column, steps};
+use super::{Running, column, steps};
 use crate::sandbox::{ANEKIT, Sandbox, read_json, stderr};
 
 fn fixtures() -> std::path::PathBuf {
@@ -47,7 +47,7 @@ fn a_classifier_learns_its_labels_and_loads() {
 }
 
 #[test]
-fn each_task_resumes_bit_for_bit() {
+fn each_task_resumes_after_a_kill_bit_for_bit() {
     let sandbox = sandbox();
     let tasks = [
         "networks/modernbert --data labelled.csv",
@@ -55,12 +55,18 @@ fn each_task_resumes_bit_for_bit() {
         "networks/vit --data images",
     ];
     for (index, task) in tasks.iter().enumerate() {
-        let train = |flags: &str| {
-            steps(&sandbox.run(&format!("train f/{task} --device sim --schedule constant --batch 4 {flags}")))
+        let line = |flags: &str| {
+            format!("train f/{task} --device sim --schedule constant --batch 4 --keep last {flags}")
         };
-        train(&format!("-o whole{index} --steps 6 --validate-every 3"));
-        train(&format!("-o halves{index} --steps 3 --validate-every 3"));
-        steps(&sandbox.run(&format!("train --resume halves{index} --steps 6 --device sim")));
+        let mut running = Running::start(
+            sandbox.command(&line(&format!("-o halves{index} --steps 9999 --save-every 2"))),
+            3,
+        );
+        running.child.kill().unwrap();
+        running.wait();
+        let end = sandbox.saved_step(&format!("halves{index}")) + 3;
+        steps(&sandbox.run(&format!("train --resume halves{index} --steps {end} --device sim")));
+        steps(&sandbox.run(&line(&format!("-o whole{index} --steps {end}"))));
         sandbox.assert_same_run(&format!("whole{index}"), &format!("halves{index}"));
     }
     sandbox.succeeds("embed whole1 the --device cpu");

@@ -11,7 +11,7 @@ use anekit_formats::safetensors::Safetensors;
 use anekit_ir::Tensor;
 
 use self::config::{AdapterConfig, MERGE_IT};
-use self::merge::Update;
+pub use self::merge::{Update, merged};
 use crate::config::Config;
 use crate::run::decoder::adapter::Terms;
 
@@ -80,7 +80,7 @@ impl Adapter {
         let place = |error: Error| error.within(self.folder.display());
         let modules = self.modules().map_err(place)?;
         let updates = modules.iter().map(|&(module, ends)| self.update(module, ends, weights, model));
-        let merged = merge::merged(&updates.collect::<Result<Vec<_>>>().map_err(place)?)?;
+        let merged = merged(&updates.collect::<Result<Vec<_>>>().map_err(place)?)?;
         for ((module, _), tensor) in modules.into_iter().zip(merged) {
             weights.insert(matrix_of(module, weights, model), tensor);
         }
