@@ -11,7 +11,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "import anekit" in page.read_text()
+    if re.search(r"^(import|from) anekit", page.read_text(), re.MULTILINE)
 ]
 
 
@@ -20,6 +20,7 @@ def test_examples_run(page, recorded, counting, encoders, networks, media, tmp_p
     monkeypatch.chdir(tmp_path)
     shutil.copytree(recorded("compressed.mlpackage")[0], "model.mlpackage")
     shutil.copytree(recorded("state.mlpackage")[0], "stateful.mlpackage")
+    shutil.copy(recorded("text.onnx")[0], "model.onnx")
     shutil.copytree(counting, "HuggingFaceTB/SmolLM2-135M-Instruct")
     shutil.copytree(encoders / "dense", "sentence-transformers/all-MiniLM-L6-v2")
     shutil.copytree(encoders / "bert-reranker", "cross-encoder/ms-marco-MiniLM-L6-v2")
@@ -34,3 +35,6 @@ def test_examples_run(page, recorded, counting, encoders, networks, media, tmp_p
     for example in examples:
         lines_before = "\n" * text.count("\n", 0, example.start(1))
         exec(compile(lines_before + example[1], page, "exec"), names)  # noqa: S102
+    if "ort" in names:
+        del names["session"]
+        names["ort"].unregister_execution_provider_library("anekit")

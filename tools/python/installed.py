@@ -1,5 +1,6 @@
 """Tries the package that install-check has put in this interpreter's environment."""
 
+import ctypes
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import anekit
 import numpy as np
+from anekit.onnxruntime import library_path
 
 MODEL = Path(__file__).parents[2] / "crates/anekit/tests/fixtures/coreml/compressed.mlpackage"
 
@@ -17,6 +19,7 @@ def main() -> None:
     assert package.is_relative_to(sys.prefix), package
     assert (package / "py.typed").exists() and (package / "_native.pyi").exists()
     assert [name.split(">")[0] for name in requires("anekit") or []] == ["numpy"]
+    assert hasattr(ctypes.CDLL(library_path()), "CreateEpFactories")
 
     model = anekit.LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
     answer = model.generate("What is the capital of France?", max_tokens=12, temperature=0)

@@ -114,3 +114,15 @@ pub fn compile(
     };
     Ok(Compiled::new(folder.engine_programs(), Summary::of(&folder)?))
 }
+
+/// Compiles the encoder of a Whisper checkpoint into the folder `out`, which whisper.cpp then runs through the C library.
+pub fn compile_for_whisper_cpp(
+    model: impl AsRef<Path>,
+    out: impl AsRef<Path>,
+    chip: Chip,
+    options: &Options,
+) -> Result<Compiled> {
+    let pipeline = Pipeline::open(model.as_ref(), options.adapter.as_deref(), &options.settings)?;
+    let folder = pipeline.compile_for_whisper_cpp(chip, out.as_ref(), &options.settings)?;
+    Ok(Compiled::new(folder.engine_programs(), Summary::of(&folder)?))
+}

@@ -48,7 +48,7 @@ pub use anekit_runtime::Quantization;
 pub use anekit_runtime::cache::{Cache, CacheEntry};
 pub use check::check;
 pub use classifier::Classifier;
-pub use compile::{Compiled, Sample, compile, default_chip};
+pub use compile::{Compiled, Sample, compile, compile_for_whisper_cpp, default_chip};
 pub use encoder::{Encoder, model_kind, pull};
 pub use language_model::LanguageModel;
 pub use media::media_input;

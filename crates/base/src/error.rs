@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use crate::escape::one_line;
@@ -93,6 +94,14 @@ impl Error {
 impl Error {
     pub fn inexact(output_error: f64, cause: String, remedy: &str) -> Self {
         Self { output_error: Some(output_error), ..Self::new(ErrorKind::Inexact, cause, remedy) }
+    }
+
+    /// Turns a panic into an error, where one must not reach another language.
+    pub fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+            Err(Self::internal(text.unwrap_or("a panic with no message")))
+        })
     }
 
     /// `action` is a verb: "read", "write", "create".

@@ -156,16 +156,23 @@ impl Compilation<'_> {
     pub fn write_folder(&self, out: &Path) -> Result<CompiledFolder> {
         let (signature, graph) = self.read()?;
         let runs = self.runs(&signature, &graph)?;
-        let (source, Plan { lowered, mut assurance, .. }) = self.plan(graph, &runs, true)?;
+        let mut artifacts = self.artifacts(graph, &runs)?;
+        if signature.interface != Interface::default() {
+            artifacts = artifacts.with_section(INTERFACE, &signature.interface);
+        }
+        publish(out, &[], |root| artifacts.write(root))
+    }
+
+    /// A verified plan with its fp32 reference. Each of `runs` has the graph's inputs in order.
+    pub(crate) fn artifacts(&self, graph: Graph, runs: &[Vec<Tensor>]) -> Result<Artifacts> {
+        let (source, Plan { lowered, mut assurance, .. }) = self.plan(graph, runs, true)?;
         let (reference, is_rounded) =
             sharing_weights(&source.reference(self.chip)?, std::slice::from_ref(&lowered.function))?;
         if let Some(error) = assurance.reference_error.as_mut().filter(|_| is_rounded) {
             *error += ROUNDED_WEIGHTS;
         }
-        let mut artifacts = Artifacts::new(self.chip, &[lowered.function, reference])?;
-        if signature.interface != Interface::default() {
-            artifacts = artifacts.with_section(INTERFACE, &signature.interface);
-        }
-        publish(out, &[], |root| artifacts.with_reference().with_section(ACCURACY, &assurance).write(root))
+        Ok(Artifacts::new(self.chip, &[lowered.function, reference])?
+            .with_reference()
+            .with_section(ACCURACY, &assurance))
     }
 }

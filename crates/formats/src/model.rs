@@ -57,6 +57,12 @@ impl ModelFile {
         Ok(Self { path: path.into(), decoded, weights: WeightFiles::default() })
     }
 
+    /// An ONNX graph in memory. `name` stands for its path.
+    pub fn of_onnx(name: &str, graph: onnx::proto::Graph, opset: i64) -> Result<Self> {
+        let decoded = Decoded::Onnx(onnx::Decoded::new(Path::new(name), graph, Vec::new(), Some(opset))?);
+        Ok(Self { path: name.into(), decoded, weights: WeightFiles::default() })
+    }
+
     /// For a model whose shapes and branches follow from its inputs' shapes.
     pub fn read(&self, options: &ReadOptions, example: &[(String, Tensor)]) -> Result<(Signature, Graph)> {
         let mut signature = Signature::default();

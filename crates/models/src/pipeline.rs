@@ -17,6 +17,7 @@ use anekit_text::Tokenizer;
 use crate::config::Config;
 use crate::stored::{Description, SECTION};
 use crate::tasks::embed::{Modules, Recipe};
+use crate::tasks::transcribe::bundle::Bundle;
 use crate::tasks::{Aim, Extras, Parts, Purpose, Standalone, Task, transcribe, vision};
 use crate::weights::adapter::{self, Adapter};
 use crate::{Files, ModelKind, Pretrained, Source};
@@ -166,6 +167,31 @@ impl Pipeline {
             replaced.iter().flat_map(Description::tensors).map(|(name, _)| file_of(name).into()),
         );
         publish(out, &old_files, |root| job.write(texts, chip, root))
+    }
+
+    /// Compiles a Whisper checkpoint's encoder for whisper.cpp.
+    pub fn compile_for_whisper_cpp(
+        &self,
+        chip: Chip,
+        out: &Path,
+        settings: &Settings,
+    ) -> Result<CompiledFolder> {
+        if let Self::Checkpoint(checkpoint) = self
+            && let Config::Decoder(config) = &checkpoint.config
+            && let Some(((encoder, _), mels)) = config.source.as_ref().zip(config.mels)
+        {
+            let job = checkpoint.job(true, settings)?;
+            let (tokenizer, weights) = (Tokenizer::open(&job.text_folder()?)?, &job.weights()?);
+            return Bundle { config, encoder, mels, weights }.write(
+                &tokenizer,
+                job.key()?,
+                chip,
+                out,
+                settings,
+            );
+        }
+        let cause = "whisper.cpp's bundle is made from a Whisper checkpoint, and this model is none";
+        Err(Error::invalid(cause, "name one, such as openai/whisper-base"))
     }
 
     /// Shows `visit` the functions for each chip, with their folder if they are compiled. Otherwise they are not

@@ -1,6 +1,5 @@
 //! Errors and panics, as the exceptions of `anekit.errors`.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anekit::{Error, ErrorKind, Result};
@@ -27,21 +26,14 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
     made.map_or_else(|failure| failure, PyErr::from_value)
 }
 
-fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-        Err(Error::internal(text.unwrap_or("a panic with no message")))
-    })
-}
-
 /// For work that is too short to release the GIL for.
 pub fn attached<T>(py: Python<'_>, work: impl FnOnce() -> Result<T>) -> PyResult<T> {
-    caught(work).map_err(|error| exception(py, &error))
+    Error::caught(work).map_err(|error| exception(py, &error))
 }
 
 /// Works with the GIL released.
 pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    py.detach(|| caught(work)).map_err(|error| exception(py, &error))
+    py.detach(|| Error::caught(work)).map_err(|error| exception(py, &error))
 }
 
 /// Only for use within [`detached`]: the holder may be waiting for the GIL, to report an event.

@@ -17,6 +17,8 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
+// Its entry points are exported from the extension too.
+use anekit_onnxruntime as _;
 use pyo3::prelude::*;
 
 /// Runs the `anekit` command, and gives its exit status.

@@ -13,4 +13,4 @@ pub mod tolerance;
 pub use call::{Call, Pending};
 pub use port::BoundPort;
 pub use session::Session;
-pub use settings::{DeviceChoice, Quantization, Settings};
+pub use settings::{DeviceChoice, Quantization, Settings, parsed};

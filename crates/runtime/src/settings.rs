@@ -123,7 +123,35 @@ pub struct Settings {
     pub self_test_command: Vec<OsString>,
 }
 
+/// The value of an option that is given as text.
+pub fn parsed<T: std::str::FromStr>(key: &str, value: &str) -> Result<T> {
+    let kind = match std::any::type_name::<T>() {
+        "bool" => "true or false",
+        "f32" | "f64" => "a number",
+        _ => "a whole number that is not negative",
+    };
+    value.parse().map_err(|_| {
+        Error::invalid(format!("the option `{key}` cannot be {value:?}"), format!("give {kind}"))
+    })
+}
+
 impl Settings {
+    /// What [`Settings::set`] takes.
+    pub const KEYS: &str = "`device`, `quantize`, `threads`, `tolerance` or `cache`";
+
+    /// Takes an option that is given as text, and says whether it is one of these.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<bool> {
+        match key {
+            "device" => self.device = value.parse()?,
+            "quantize" => self.quantization = Some(value.parse()?),
+            "threads" => self.threads = Some(parsed(key, value)?),
+            "tolerance" => self.tolerance = Some(parsed(key, value)?),
+            "cache" => self.cache = Cache::at(value),
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
     /// `compiled_for` is the chip of the folder that is to run, if it is one.
     pub fn open_devices(&self, compiled_for: Option<Chip>) -> Result<Devices> {
         let host = self.processor()?;

@@ -35,6 +35,9 @@ pub struct Compile {
     /// For `serve`: add programs that decode this many replies at once
     #[arg(long, value_name = "N")]
     parallel: Option<usize>,
+    /// Write a Whisper model's encoder, as the bundle that whisper.cpp loads
+    #[arg(long, conflicts_with_all = ["input", "function", "parallel", "shapes"])]
+    whisper_cpp: bool,
     #[command(flatten)]
     shapes: Shapes,
     #[command(flatten)]
@@ -59,7 +62,10 @@ impl Compile {
                 "leave out the option `parallel`",
             ));
         }
-        let compiled = anekit::compile(&self.model, &self.output, chip, &samples, &options)?;
+        let compiled = match self.whisper_cpp {
+            true => anekit::compile_for_whisper_cpp(&self.model, &self.output, chip, &options)?,
+            false => anekit::compile(&self.model, &self.output, chip, &samples, &options)?,
+        };
 
         let programs: Vec<_> = compiled.programs.iter().map(|path| path.to_string_lossy()).collect();
         let (count, host_steps, out) = (programs.len(), compiled.host_steps, self.output.display());

@@ -86,9 +86,20 @@ impl Model {
         settings: &Settings,
     ) -> Result<Self> {
         refuse_quantization(settings)?;
-        let file = ModelFile::open(path)?;
+        Self::of_decoded(ModelFile::open(path)?, options, example, as_is, settings)
+    }
+
+    /// As [`Model::of_file`]. If the settings quantize, each shape is quantized for its first inputs.
+    pub fn of_decoded(
+        file: ModelFile,
+        options: &ReadOptions,
+        example: &[(String, Tensor)],
+        as_is: bool,
+        settings: &Settings,
+    ) -> Result<Self> {
         let reading = Reading::new(&file, options, example, settings)?;
-        let origin = Origin::new(path.display().to_string(), as_is, settings.open_devices(None)?, settings);
+        let origin =
+            Origin::new(file.path.display().to_string(), as_is, settings.open_devices(None)?, settings);
         let origin = Origin {
             file: Some(file),
             options: options.clone(),

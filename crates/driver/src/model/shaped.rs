@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use anekit_base::Result;
 use anekit_formats::Signature;
 use anekit_ir::{Graph, Tensor};
+use anekit_runtime::cache::Key;
 use anekit_runtime::device::{Devices, Source};
 use anekit_runtime::folder::CompiledFolder;
 use anekit_runtime::tolerance::AIM;
@@ -13,28 +14,43 @@ use anekit_runtime::{Session, Settings};
 use super::answer::{Outcome, Running};
 use super::lowering::Lowering;
 use super::{Answer, Origin};
-use crate::Summary;
 use crate::guard::{Assurance, Guard, Reference};
 use crate::rounds::Rounds;
 use crate::source_model::{MAIN, Ports, unlowered};
+use crate::{Compilation, Summary};
 
 pub struct Shaped {
     pub ports: Ports,
     /// `None` until a model that is scaled for its inputs has seen some.
     pub running: Option<Running>,
     lowering: Option<Lowering>,
+    /// The graph, until there are inputs to quantize it for.
+    unquantized: Option<Arc<Graph>>,
 }
 
 impl Shaped {
     /// `signature` is there if the graph is all of a file.
     pub fn new(graph: Arc<Graph>, signature: Option<&Signature>, origin: &Origin) -> Result<Self> {
+        if origin.settings.quantization.is_some() {
+            return Ok(Self {
+                ports: Ports::of_graph(&graph),
+                running: None,
+                lowering: None,
+                unquantized: Some(graph),
+            });
+        }
         let (devices, Some(chip)) = (origin.devices.clone(), origin.devices.engine.chip()) else {
             return Self::on_the_host(graph, origin);
         };
         let session = match signature.and_then(|own| Some((own.verbatim.clone()?, own.function.clone()))) {
             _ if origin.compiles() => {
                 let ports = Ports::of_graph(&graph);
-                return Ok(Self { ports, running: None, lowering: Some(Lowering::new(graph, chip, origin)) });
+                return Ok(Self {
+                    ports,
+                    running: None,
+                    lowering: Some(Lowering::new(graph, chip, origin)),
+                    unquantized: None,
+                });
             }
             Some((text, function)) => Session::as_is(devices, Source::File(text, Some(function)))?,
             None => {
@@ -60,6 +76,9 @@ impl Shaped {
 
     /// A source is compiled for its first inputs, with `state`, and again for any that this plan does not suit.
     pub fn run(&mut self, inputs: &[Tensor], state: &[(String, Tensor)], origin: &Origin) -> Result<Answer> {
+        if let Some(graph) = &self.unquantized {
+            *self = Self::quantized(graph, inputs, origin)?;
+        }
         let (running, mut lowering) = self.started(Some(inputs), state, origin)?;
         lowering.iter_mut().for_each(|lowering| lowering.count_call());
         let mut outcome = running.attempt(inputs)?;
@@ -77,11 +96,34 @@ impl Shaped {
         Ok(answer)
     }
 
+    /// It is compiled as if ahead of time, into the cache.
+    fn quantized(
+        graph: &Graph,
+        inputs: &[Tensor],
+        Origin { name, devices, settings, .. }: &Origin,
+    ) -> Result<Self> {
+        let (chip, mut key) = (devices.engine.chip().unwrap_or_default(), Key::new("quantized graph"));
+        key.add(&format!("{chip} in {:?} within {:?}", settings.quantization, settings.tolerance));
+        key.add_graph(graph);
+        let compilation =
+            Compilation { path: name.as_ref(), options: &Default::default(), samples: &[], chip, settings };
+        let folder =
+            settings.cache.get_or_build(&key, &format!("{name} for {chip}"), &settings.reporter, |root| {
+                compilation.artifacts(graph.clone(), &[inputs.to_vec()])?.write(root)
+            })?;
+        Self::of_folder(&folder, MAIN, devices, (false, settings))
+    }
+
     fn ready(session: &Session, name: &str, guard: Option<Guard>, summary: Summary) -> Result<Self> {
         let (rounds, function) = (Rounds::load(session, name)?, session.function(name)?);
         let ports = Ports::new(function.inputs.clone(), function.outputs.clone());
         let guard = guard.map(|guard| Arc::new(Mutex::new(guard)));
-        Ok(Self { ports, running: Some(Running { rounds, guard, summary }), lowering: None })
+        Ok(Self {
+            ports,
+            running: Some(Running { rounds, guard, summary }),
+            lowering: None,
+            unquantized: None,
+        })
     }
 
     pub fn of_folder(

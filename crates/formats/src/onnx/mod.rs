@@ -8,14 +8,15 @@ mod ops;
 pub(crate) mod outline;
 mod ports;
 mod prepare;
-mod proto;
+pub mod proto;
+mod trial;
 
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anekit_base::{Error, Result, files, limits};
-use anekit_ir::Builder;
+use anekit_ir::{Builder, DType, Tensor};
 use prost::Message;
 
 use self::data::Store;
@@ -23,6 +24,7 @@ use self::import::Importer;
 use self::node::refuse;
 use self::ops::Lowering;
 pub use self::ops::MICROSOFT;
+pub use self::trial::try_out;
 use crate::Signature;
 use crate::spelling::malformed;
 
@@ -37,8 +39,17 @@ pub(crate) struct Decoded {
 
 impl Decoded {
     pub fn open(path: &Path) -> Result<Self> {
-        let ((proto::Model { mut functions, .. }, mut graph, opset), name) =
-            (decode_model(path)?, path.display());
+        let (proto::Model { functions, .. }, graph, opset) = decode_model(path)?;
+        Self::new(path, graph, functions, opset)
+    }
+
+    pub fn new(
+        path: &Path,
+        mut graph: proto::Graph,
+        mut functions: Vec<proto::Function>,
+        opset: Option<i64>,
+    ) -> Result<Self> {
+        let name = path.display();
         // A model need not name the standard opset if it has none of its ops.
         let opset =
             opset.or(graph.node.iter().all(|node| !is_standard(&node.domain)).then_some(*OPSETS.end()));
@@ -112,6 +123,16 @@ pub fn ops(domain: &str) -> Vec<(&'static str, &'static str)> {
     ops
 }
 
+/// The element type of a value that is a tensor.
+pub fn dtype_of(value: &proto::ValueInfo) -> Result<DType> {
+    data::dtype(ports::tensor_type(value)?.elem_type.into())
+}
+
+/// For one that holds its own data.
+pub fn tensor_of(stored: &proto::Tensor) -> Result<Tensor> {
+    Store::beside(Path::new("")).tensor(stored)
+}
+
 fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
@@ -159,6 +180,6 @@ fn op_name(node: &proto::Node) -> String {
     if is_standard(&node.domain) { node.op_type.clone() } else { format!("{}.{}", node.domain, node.op_type) }
 }
 
-fn label(node: &proto::Node) -> &str {
+pub fn label(node: &proto::Node) -> &str {
     [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty()).unwrap_or(&node.op_type)
 }

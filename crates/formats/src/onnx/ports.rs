@@ -66,7 +66,7 @@ pub fn check_output(port: &proto::ValueInfo, found: &Type, is_static: bool) -> R
     Err(malformed(format!("the output `{}` is declared as {declaration}, but is {found}", port.name)))
 }
 
-fn tensor_type(port: &proto::ValueInfo) -> Result<&proto::TensorType> {
+pub fn tensor_type(port: &proto::ValueInfo) -> Result<&proto::TensorType> {
     port.ty.as_ref().and_then(|ty| ty.tensor.as_ref()).ok_or_else(|| {
         Error::unsupported(
             format!("`{}` is not a tensor; sequences, maps and optionals are not implemented", port.name),
@@ -76,7 +76,7 @@ fn tensor_type(port: &proto::ValueInfo) -> Result<&proto::TensorType> {
 }
 
 /// Some exporters write -1 for a flexible dimension.
-fn fixed(dimension: &proto::Dimension) -> Option<usize> {
+pub fn fixed(dimension: &proto::Dimension) -> Option<usize> {
     dimension.extent?.try_into().ok()
 }
 

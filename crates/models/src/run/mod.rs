@@ -2,7 +2,7 @@
 
 pub mod decoder;
 pub mod encoder;
-mod tables;
+pub mod tables;
 
 use anekit_base::{Error, ErrorKind, Result};
 use anekit_runtime::BoundPort;

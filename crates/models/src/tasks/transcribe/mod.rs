@@ -1,5 +1,6 @@
 //! Speech to text with Whisper, in windows of 30 seconds that follow its own timestamps.
 
+pub mod bundle;
 mod transcript;
 mod vocabulary;
 mod window;
@@ -261,9 +262,8 @@ pub fn check_features(files: &Files, mels: usize) -> Result<()> {
         .map_err(|error| error.within(FILE))
 }
 
-/// A short clip, and a window that is full of it, quiet and in noise. The decoder is given what is said.
-pub fn samples(tokenizer: Tokenizer, mels: usize, purpose: Purpose<'_>) -> Result<Samples<'static>> {
-    purpose.refuse_texts()?;
+/// A short clip, and a window that is full of it, quiet and in noise.
+fn sample_windows(mels: usize) -> Result<[Vec<f32>; 2]> {
     let (speech, mut random) = (
         Audio::from_bytes("the sample", SAMPLE.0.into())?.samples(SAMPLE_RATE)?,
         fastrand::Rng::with_seed(0),
@@ -275,22 +275,31 @@ pub fn samples(tokenizer: Tokenizer, mels: usize, purpose: Purpose<'_>) -> Resul
         .map(|value| 0.1 * value + 0.002 * (random.f32() - 0.5))
         .collect();
     let window = |samples| Spectrogram::of(Audio::from_samples(samples, SAMPLE_RATE)?, mels)?.window(0);
-    let (noisy, clean, words) = (window(noisy)?, window(speech)?, tokenizer.encode_plain(SAMPLE.1)?);
+    Ok([window(speech)?, window(noisy)?])
+}
+
+/// What is said in each of [`sample_windows`], in at most `most` of a model's `size` tokens.
+fn sample_tokens(tokenizer: &Tokenizer, size: usize, most: usize) -> Result<[Vec<u32>; 2]> {
+    let Vocabulary { start, transcribe, first_time, languages, .. } =
+        Vocabulary::of(tokenizer, size, size != 51864)?;
+    let opening =
+        [start].into_iter().chain(languages.first().into_iter().flat_map(|(_, id)| [*id, transcribe]));
+    let words = tokenizer.encode_plain(SAMPLE.1)?;
+    Ok([1, 5].map(|times| {
+        let said = words.repeat(times).into_iter().filter(|&token| (token as usize) < size);
+        opening.clone().chain([first_time]).chain(said).take(most).collect()
+    }))
+}
+
+/// The decoder is given what is said.
+pub fn samples(tokenizer: Tokenizer, mels: usize, purpose: Purpose<'_>) -> Result<Samples<'static>> {
+    let windows = purpose.refuse_texts().and_then(|()| sample_windows(mels))?;
     Ok(Box::new(move |parts| {
         let mut decoder = Decoder::new(parts)?;
-        let (size, most) =
-            (decoder.spec().vocabulary, decoder.spec().prefill_width.min(decoder.spec().context));
-        let Vocabulary { start, transcribe, first_time, languages, .. } =
-            Vocabulary::of(&tokenizer, size, size != 51864)?;
-        let opening =
-            [start].into_iter().chain(languages.first().into_iter().flat_map(|(_, id)| [*id, transcribe]));
-        let tokens = |times: usize| {
-            let said = words.repeat(times).into_iter().filter(|&token| (token as usize) < size);
-            Vec::from_iter(opening.clone().chain([first_time]).chain(said).take(most))
-        };
-        [(&clean, 1), (&noisy, 5)]
-            .into_iter()
-            .map(|(sound, times)| sampled_logits(&mut decoder, Input::Spectrogram(sound), &tokens(times)))
-            .collect()
+        let spec = decoder.spec();
+        let tokens = sample_tokens(&tokenizer, spec.vocabulary, spec.prefill_width.min(spec.context))?;
+        let logits =
+            |(sound, tokens): (&Vec<f32>, _)| sampled_logits(&mut decoder, Input::Spectrogram(sound), tokens);
+        windows.iter().zip(tokens.iter().map(Vec::as_slice)).map(logits).collect()
     }))
 }
