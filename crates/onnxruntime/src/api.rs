@@ -36,10 +36,10 @@ pub(crate) use {get, list};
 /// # Safety
 /// It is null or a C string.
 pub unsafe fn text(pointer: *const c_char) -> String {
-    // SAFETY: as the caller says.
     if pointer.is_null() {
         String::new()
     } else {
+        // SAFETY: as the caller says.
         unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
     }
 }
