@@ -1,17 +1,17 @@
-"""Times prefill and decoding on `cpu` and `sim` beside llama.cpp F16, taking turns."""
+"""Times prefill and decoding on `cpu` and `sim` beside llama.cpp, in 16, 8 and 4 bits, taking turns."""
 
-import hashlib
 import math
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from common import ANEKIT, PROSE, ROOT, WORK, run
+from common import ANEKIT, PROSE, ROOT, run
 from huggingface_hub import snapshot_download
 from race import DEVICES, Race, parser, show
 from safetensors import safe_open
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each value of --quantize, with llama.cpp's counterpart.
+FORMS = {"int4": "Q4_0", "int8": "Q8_0", "16 bits": "F16"}
 
 
 def checkpoint_of(model: str) -> Path:
@@ -20,11 +20,8 @@ def checkpoint_of(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
 
 
-def copy_of(checkpoint: Path) -> Path:
-    """Where the peer keeps its conversion. Another checkpoint, or a changed one, has another place."""
-    files = [checkpoint / "config.json", *sorted(checkpoint.glob("*.safetensors"))]
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return WORK / f"{hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]}.gguf"
+def llama_cpp(checkpoint: Path, kind: str, threads: int, sequences: int, prompt: int, new: int) -> list[object]:
+    return [sys.executable, ROOT / "bench/peer.py", checkpoint, kind, threads, sequences, prompt, new]
 
 
 def weight_counts(checkpoint: Path) -> tuple[int, int]:
@@ -52,27 +49,22 @@ def prompt_of(checkpoint: Path, tokens: int) -> str:
     sys.exit(f"cannot make a prompt of {tokens} tokens")
 
 
-def measure(threads: int, rounds: int, model: str = MODEL, prompt: int = 256, new: int = 64) -> list[Race]:
-    checkpoint, name = checkpoint_of(model), Path(model).name
+def quantized_bytes(checkpoint: Path, form: str) -> int:
+    """The size of the weights in the compile cache, once they are there."""
+    entries = run([ANEKIT, "cache", "--json"])["entries"]
+    return next(int(it["bytes"]) for it in entries if it["description"] == f"{form} weights of {checkpoint}")
+
+
+def races_of(checkpoint: Path, name: str, form: str, text: str, threads: int, rounds: int, prompt: int, new: int) -> list[Race]:
     # The first new token comes from the prompt, so one more gives the same number of decoding steps.
     flags = f"--max-tokens {new + 1} --ignore-eos --temperature 0 --speculate 0 --threads {threads} --json"
-    generate = [ANEKIT, "generate", checkpoint, "--raw", "--prompt", prompt_of(checkpoint, prompt)]
-    commands: dict[str, Sequence[object]] = {
-        "peer": [
-            sys.executable,
-            ROOT / "bench/peer.py",
-            checkpoint,
-            copy_of(checkpoint),
-            threads,
-            prompt,
-            new,
-        ],
-        **{device: [*generate, *flags.split(), "--device", device] for device in DEVICES},
-    }
-    layers, head = weight_counts(checkpoint)
-    prefill = Race(f"{name}, prefill", "llama.cpp F16", "tokens", "flops_per_s", 2 * layers)
-    decode = Race(f"{name}, decode", "llama.cpp F16", "tokens", "bytes_per_s", 2 * (layers + head))
-    peaks = {}
+    quantize = ["--quantize", form] if form.startswith("int") else []
+    generate = [ANEKIT, "generate", checkpoint, "--raw", "--prompt", text, *flags.split(), *quantize]
+    commands = {"peer": llama_cpp(checkpoint, FORMS[form], threads, 1, prompt, new)}
+    commands |= {device: [*generate, "--device", device] for device in DEVICES}
+    (layers, head), peer, peaks = weight_counts(checkpoint), f"llama.cpp {FORMS[form]}", {}
+    prefill = Race(f"{name}, prefill, {form}", peer, "tokens", "flops_per_s", 2 * layers)
+    decode = Race(f"{name}, decode, {form}", peer, "tokens", "bytes_per_s", 2 * (layers + head))
     for number in range(rounds + 1):
         for runner, command in commands.items():
             report = run(command)
@@ -81,8 +73,16 @@ def measure(threads: int, rounds: int, model: str = MODEL, prompt: int = 256, ne
                 prefill.rates[runner].append(report["prefill_tokens_per_s"])
                 decode.rates[runner].append(report["decode_tokens_per_s"])
                 peaks[runner] = report["peak_mb"]
+    if quantize:
+        decode.need = quantized_bytes(checkpoint, form)
     decode.note = "peak memory " + ", ".join(f"{runner} {peak:.0f} MB" for runner, peak in peaks.items())
-    return [prefill, decode]
+    return [decode, prefill]
+
+
+def measure(threads: int, rounds: int, model: str = MODEL, prompt: int = 256, new: int = 64) -> list[Race]:
+    checkpoint, name = checkpoint_of(model), Path(model).name
+    text = prompt_of(checkpoint, prompt)
+    return [race for form in FORMS for race in races_of(checkpoint, name, form, text, threads, rounds, prompt, new)]
 
 
 if __name__ == "__main__":
