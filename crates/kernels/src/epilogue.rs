@@ -23,7 +23,9 @@ pub enum Activation {
 pub struct Epilogue<'a> {
     /// For [`Arithmetic::Chip`]: each column's first value in the accumulator. The product itself adds it.
     pub start: Option<&'a [f32]>,
-    /// One for each column.
+    /// One for each column, and multiplied.
+    pub scale: Option<&'a [f32]>,
+    /// One for each column, and added.
     pub bias: Option<&'a [f32]>,
     /// Laid out like the result, and added.
     pub residual: Option<&'a [f32]>,
@@ -35,7 +37,7 @@ pub struct Epilogue<'a> {
 impl Epilogue<'_> {
     #[inline(always)]
     fn is_empty(&self) -> bool {
-        self.bias.is_none() && self.residual.is_none() && self.activation.is_none() && self.gate.is_none()
+        self.scale.or(self.bias).or(self.residual).or(self.gate).is_none() && self.activation.is_none()
     }
 
     /// Asks for the lines of a part of `out`, and for those that [`Epilogue::apply`] will read.
@@ -112,13 +114,13 @@ impl Epilogue<'_> {
         activate: impl Fn(Vector<L>) -> Vector<L>,
     ) {
         let (len, first) = (columns.len(), out.first_column() + columns.start);
-        let bias = self.bias.map(|bias| &bias[first..][..len]);
+        let [scale, bias] = [self.scale, self.bias].map(|all| all.map(|all| &all[first..][..len]));
         for row in rows {
             let start = out.place(row, columns.start);
             let residual = self.residual.map(|all| &all[start..][..len]);
             let gate = self.gate.map(|all| &all[start..][..len]);
             let sums = &mut out.row(row)[columns.clone()];
-            let operands = Operands { bias, residual, gate };
+            let operands = Operands { scale, bias, residual, gate };
             // Several vectors at a time share the decisions, and hide each other's latency.
             let (whole, wide) = (len / (4 * L::N) * (4 * L::N), 4 * L::N);
             for start in (0..whole).step_by(wide) {
@@ -133,6 +135,7 @@ impl Epilogue<'_> {
 
 /// What an [`Epilogue`] has for a part of one row.
 struct Operands<'a> {
+    scale: Option<&'a [f32]>,
     bias: Option<&'a [f32]>,
     residual: Option<&'a [f32]>,
     gate: Option<&'a [f32]>,
@@ -152,6 +155,14 @@ impl Operands<'_> {
         let (sums, mut xs) = (&mut sums[lanes.clone()], [Vector::splat(l, 0.0); VECTORS]);
         for (index, x) in xs.iter_mut().enumerate() {
             *x = Vector::load_some(l, &sums[index * L::N..]);
+        }
+        if let Some(scale) = self.scale {
+            combine(
+                &mut xs,
+                &scale[lanes.clone()],
+                #[inline(always)]
+                |x, scale| (x * scale).finish(arithmetic),
+            );
         }
         if let Some(bias) = self.bias {
             combine(

@@ -1,12 +1,10 @@
 //! The chip's multiply-accumulate: the scalar definition, and its steps in SIMD.
 //!
-//! The fast form adds each product to a float that starts at 192. Between 128 and 256 floats are
-//! 2^-16 apart, so one fused multiply-add rounds the product to the accumulator's grid and adds it
-//! exactly. Ties would go to even; setting the lowest bit of one factor moves them away from zero
-//! and is too small to move anything else. This holds while the sum stays within 64, which the
-//! kernels prove with a bound. The single form adds each product to a 192 of its own, and sums the bits as
-//! integers, so only the product must stay within 64. Larger ones take the wide form, and sums that may
-//! have overflowed the definition.
+//! The single form adds a product to 192. Between 128 and 256 floats are 2^-16 apart, so one fused
+//! multiply-add rounds it to the accumulator's grid, and the bits are summed as integers. Ties would go to
+//! even; setting the lowest bit of one factor moves them away from zero and is too small to move anything
+//! else. The fast form goes on adding to the same float, which is exact while that keeps its exponent.
+//! Larger products take the wide form, and sums that may have overflowed the definition.
 
 use crate::simd::{Halves, Ints, Lanes, Vector};
 
@@ -14,8 +12,11 @@ use crate::simd::{Halves, Ints, Lanes, Vector};
 const STEPS: f32 = 65536.0;
 const CENTRE: f32 = 192.0;
 
-/// Sums of magnitudes below this allow the fast form. The margin covers the bound's own rounding.
-pub(crate) const FAST_BOUND: f32 = 63.0;
+/// Products below this allow the single form. The margin covers a bound's own rounding.
+pub(crate) const SINGLE_BOUND: f32 = 63.0;
+/// The fast form scales its sums by this, so that they start at -1.75. Within 32 of that, unscaled, the leading
+/// bits are all set but one. Any other number clears one of them, and no product within is too large.
+pub(crate) const FAST_SCALE: f32 = 1.0 / 128.0;
 
 /// Whether a partial sum may have reached 32768, given a bound on the sum of the products' magnitudes and
 /// their sum in steps that wrap around. The products of either sign add up to half of these two at most,
@@ -112,10 +113,10 @@ pub(crate) fn floors<L: Lanes>(l: L, thresholds: &[f32]) -> Halves<L> {
     Halves::narrow(Vector::load(l, thresholds), Vector::load(l, &thresholds[L::N..])).below()
 }
 
-/// For two vectors of magnitudes, the largest partners whose products stay below [`FAST_BOUND`].
+/// For two vectors of magnitudes, the largest partners whose products stay below [`SINGLE_BOUND`].
 #[inline(always)]
 pub(crate) fn limits<L: Lanes>(low: Vector<L>, high: Vector<L>) -> Halves<L> {
-    let (bound, zero) = (low.all(FAST_BOUND), low.all(0.0));
+    let (bound, zero) = (low.all(SINGLE_BOUND), low.all(0.0));
     // A step down undoes any rounding up, and shuts out infinite partners.
     Halves::narrow(low.is_number().select(bound / low, zero), high.is_number().select(bound / high, zero))
         .below()
@@ -123,7 +124,14 @@ pub(crate) fn limits<L: Lanes>(low: Vector<L>, high: Vector<L>) -> Halves<L> {
 
 #[inline(always)]
 pub(crate) fn fast_zero<L: Lanes>(l: L) -> Vector<L> {
-    Vector::splat(l, CENTRE)
+    Vector::splat(l, -1.75)
+}
+
+/// `shared` has the bits that all partial fast sums have. NaN could have those too, but it lasts into `total`.
+#[inline(always)]
+pub(crate) fn stayed_fast<L: Lanes>(shared: Vector<L>, total: Vector<L>) -> bool {
+    let leading = shared.all(-1.5);
+    ((shared & leading) + (total - total)).equals(leading).all()
 }
 
 /// The sum that is in steps of the accumulator once this many single products are added.
@@ -135,7 +143,7 @@ pub(crate) fn single_zero<L: Lanes>(l: L, products: u32) -> Ints<L> {
 /// A fast sum in steps of the accumulator.
 #[inline(always)]
 pub(crate) fn fast_steps<L: Lanes>(sum: Vector<L>) -> Ints<L> {
-    sum.bits() - sum.all(CENTRE).bits()
+    fast_zero(sum.0).bits() - sum.bits()
 }
 
 /// Rounds steps of the accumulator to fp16, ties away from zero.

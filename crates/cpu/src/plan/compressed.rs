@@ -30,9 +30,12 @@ impl Planner<'_> {
         let numbers =
             Constant::from(codec.numbers().clone()).with_dtype(DType::Fp32).scaled(weights.factor());
         let (scales, halves) = (numbers.to_tensor().to_f32(), numbers.with_dtype(DType::Fp16).to_tensor());
+        // The kernels take a table, and on the chip scales too, in fp16.
+        let is_exact = halves.to_f32() == scales;
         let table = match codec {
-            Codec::Scales(_) => None,
-            _ if depth % 2 == 1 || self.mode == Mode::Float && halves.to_f32() != scales => return Ok(None),
+            Codec::Scales(_) if self.mode == Mode::Float || is_exact => None,
+            Codec::Scales(_) => return Ok(None),
+            _ if depth % 2 == 1 || self.mode == Mode::Float && !is_exact => return Ok(None),
             _ => Some(byte_planes(&halves)),
         };
         // The kernels pad with zeros, which an infinite weight would turn into NaN.

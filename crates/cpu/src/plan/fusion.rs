@@ -15,6 +15,7 @@ use crate::step::Place;
 pub struct Tail {
     /// The op's own bias, where it is the first value of the chip's accumulator.
     pub start: Option<Value>,
+    pub scale: Option<Value>,
     pub bias: Option<Value>,
     pub residual: Option<Value>,
     pub activation: Option<Activation>,
@@ -95,6 +96,15 @@ impl Tail {
         match call.op {
             Op::Add if is_row && is_free_from(0) => Some(Self { bias: Some(other), ..self }),
             Op::Add if is_whole && is_free_from(1) => Some(Self { residual: Some(other), ..self }),
+            Op::Mul
+                if is_row
+                    && is_free_from(0)
+                    && self.scale.is_none()
+                    && head.op == Op::Matmul
+                    && !is_scalar =>
+            {
+                Some(Self { scale: Some(other), ..self })
+            }
             Op::Mul if is_whole && is_free_from(3) && !is_scalar => Some(Self { gate: Some(other), ..self }),
             Op::Add | Op::Mul => None,
             _ if is_free_from(2) => Some(Self { activation: Some(activation(mode, call)?), ..self }),
@@ -134,16 +144,22 @@ impl Planner<'_> {
             reads.push(self.dense(place.with(layout))?);
             Ok(Some(reads.len() - 1))
         };
-        let (start, bias, residual, gate) = (
+        let (start, scale, bias, residual, gate) = (
             read(tail.start, None)?,
+            read(tail.scale, None)?,
             read(tail.bias, None)?,
             read(tail.residual, order)?,
             read(tail.gate, order)?,
         );
         self.compute(reads, shape, move |pool, views, out| {
-            let [start, bias, residual, gate] =
-                [start, bias, residual, gate].map(|at| at.map(|at| dense_floats(&views[at])));
-            kernel(pool, views, Epilogue { start, bias, residual, activation: tail.activation, gate }, out);
+            let [start, scale, bias, residual, gate] =
+                [start, scale, bias, residual, gate].map(|at| at.map(|at| dense_floats(&views[at])));
+            kernel(
+                pool,
+                views,
+                Epilogue { start, scale, bias, residual, activation: tail.activation, gate },
+                out,
+            );
         })
     }
 }

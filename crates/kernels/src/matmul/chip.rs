@@ -3,7 +3,7 @@
 
 use super::packing::{ACROSS, DEPTH, Packing, pack_strip};
 use super::{Matrix, Product, piece};
-use crate::mac::{self, FAST_BOUND, Factor};
+use crate::mac::{self, Factor, SINGLE_BOUND};
 use crate::memory::Block;
 use crate::simd::{Ints, Lanes, MOST_LANES, Vector};
 
@@ -200,7 +200,7 @@ impl Rows<'_> {
         if panel.peak == 0.0 {
             return;
         }
-        let (mut lines, too_large) = (Lines::new(upcoming, self.sums.len()), FAST_BOUND / panel.peak);
+        let (mut lines, too_large) = (Lines::new(upcoming, self.sums.len()), SINGLE_BOUND / panel.peak);
         for (row, stored) in self.sums.iter_mut().enumerate() {
             lines.fetch_share(l);
             if self.norms[row] == 0.0 {

@@ -1,27 +1,23 @@
 //! Products with a few rows in the chip's arithmetic. Each place in a chunk has a sum of its own, in the
-//! fast form. Dropping products and proving that form are done on the weights while they are still fp16.
+//! fast form, and a column that outgrows that is done again in the wide one.
 
 use super::Product;
-use super::columns::{CHUNK, Column, Turns, VECTORS};
+use super::columns::{CHUNK, Column, Drops, Turns, VECTORS};
 use super::packing::{DEPTH, Packing};
-use crate::mac::{self, FAST_BOUND};
+use crate::mac::{self, FAST_SCALE};
 use crate::memory::Block;
 use crate::simd::{Halves, Ints, Lanes, MOST_LANES, Vector};
 
-/// The most that a column's magnitudes add up to in the fast form.
-const FAST_COLUMN: f32 = FAST_BOUND * CHUNK as f32;
-
-/// An fp16 magnitude for each place in a chunk.
-type Magnitudes = [u8; 2 * CHUNK];
+/// The most that a column's partial sums reach in the fast form.
+const FAST_COLUMN: f32 = 32.0 * CHUNK as f32;
 
 /// A packed row of the left matrix.
 #[derive(Clone, Copy)]
 struct Row<'a> {
+    /// Times [`FAST_SCALE`].
     values: &'a [[f32; CHUNK]],
-    /// Products with weights up to these are dropped.
-    floors: &'a [Magnitudes],
-    /// Weights up to these keep a place's sum within the fast form.
-    limits: &'a Magnitudes,
+    thresholds: &'a [[f32; CHUNK]],
+    floors: &'a [[u8; 2 * CHUNK]],
 }
 
 /// The left matrix has been packed row by row.
@@ -35,15 +31,17 @@ pub fn multiply<L: Lanes, const BYTES: usize, C: Column<BYTES>>(
     column: impl Fn(usize) -> C,
 ) {
     let (rows, chunks) = (product.left.rows, product.right.rows.next_multiple_of(DEPTH) / CHUNK);
-    let (values, own) = (packing.left.values.as_chunks().0, |row: usize| row * chunks..(row + 1) * chunks);
-    let room = bytemuck::cast_slice_mut(packing.bounds.first(rows * (1 + chunks) * CHUNK / 2));
-    let (limits, floors) = room.as_chunks_mut().0.split_at_mut(rows);
-    let outs = floors.as_flattened_mut().chunks_exact_mut(Halves::<L>::BYTES);
-    for (thresholds, out) in packing.left.thresholds.chunks_exact(2 * L::N).zip(outs) {
-        mac::floors(l, thresholds).store(out);
+    let own = |row: usize| row * chunks..(row + 1) * chunks;
+    let (values, floors) =
+        (packing.sums.first(rows * chunks * CHUNK), packing.bounds.first(rows * chunks * CHUNK / 2));
+    let (left, floors) = (&packing.left, bytemuck::cast_slice_mut::<_, u8>(floors));
+    for (x, out) in left.values.chunks_exact(L::N).zip(values.chunks_exact_mut(L::N)) {
+        (Vector::load(l, x) * Vector::splat(l, FAST_SCALE)).store(out);
     }
-    for (row, limits) in limits.iter_mut().enumerate() {
-        set_limits(l, &values[own(row)], limits);
+    for (thresholds, out) in
+        left.thresholds.chunks_exact(2 * L::N).zip(floors.chunks_exact_mut(Halves::<L>::BYTES))
+    {
+        mac::floors(l, thresholds).store(out);
     }
 
     let (mut sums, mut bounds) = ([Vector::splat(l, 0.0).1; MOST_LANES], [0.0; MOST_LANES]);
@@ -52,11 +50,13 @@ pub fn multiply<L: Lanes, const BYTES: usize, C: Column<BYTES>>(
     for first in (0..product.right.columns).step_by(L::N) {
         let count = L::N.min(product.right.columns - first);
         let first_steps = product.first_steps(l, (first..first + count).map(|turn| turns.column::<L>(turn)));
-        for (row, limits) in limits.iter().enumerate() {
-            let (x, mut is_large) = (
-                Row { values: &values[own(row)], floors: &floors[own(row)], limits },
-                first_bound > FAST_COLUMN,
-            );
+        for row in 0..rows {
+            let x = Row {
+                values: &values.as_chunks().0[own(row)],
+                thresholds: &left.thresholds.as_chunks().0[own(row)],
+                floors: &floors.as_chunks().0[own(row)],
+            };
+            let mut is_large = first_bound > FAST_COLUMN;
             for index in 0..count {
                 let column = column(turns.column::<L>(first + index));
                 let fast = if last_bound <= FAST_COLUMN { x.fast_steps(l, column) } else { None };
@@ -85,62 +85,49 @@ pub fn multiply<L: Lanes, const BYTES: usize, C: Column<BYTES>>(
     }
 }
 
-#[inline(always)]
-fn set_limits<L: Lanes>(l: L, values: &[[f32; CHUNK]], limits: &mut Magnitudes) {
-    for (pair, out) in limits.chunks_exact_mut(Halves::<L>::BYTES).enumerate() {
-        let (mut low, mut high) = (Vector::splat(l, 0.0), Vector::splat(l, 0.0));
-        for chunk in values {
-            low = low + Vector::load(l, &chunk[2 * pair * L::N..]).abs();
-            high = high + Vector::load(l, &chunk[(2 * pair + 1) * L::N..]).abs();
-        }
-        mac::limits(low, high).store(out);
-    }
-}
-
 impl Row<'_> {
-    /// Shows `visit` each vector's number, its factors and its weights that count. Gives the largest weights.
+    /// Shows `visit` each vector's number, its factors and its weights that count.
     #[inline(always)]
     fn each_vector<L: Lanes, const BYTES: usize>(
         self,
         l: L,
         column: impl Column<BYTES>,
         mut visit: impl FnMut(usize, Vector<L>, Vector<L>),
-    ) -> [Halves<L>; VECTORS / 2] {
-        let mut peaks = [Halves::zero(l); VECTORS / 2];
+    ) {
         column.each_chunk(
             l,
-            self.values.iter().zip(self.floors),
+            self.values.iter().zip(self.thresholds).zip(self.floors),
             #[inline(always)]
-            |chunk, (x, floors)| {
-                for (pair, peak) in peaks[..CHUNK / L::N / 2].iter_mut().enumerate() {
-                    let w = column.halves(l, chunk, pair);
-                    *peak = peak.max(w.abs());
-                    let kept = w.where_above(Halves::load(l, &floors[pair * Halves::<L>::BYTES..])).widen();
-                    for (index, w) in (2 * pair..).zip(kept) {
+            |chunk, ((x, thresholds), floors)| {
+                for pair in 0..CHUNK / L::N / 2 {
+                    for (index, w) in
+                        (2 * pair..).zip(column.kept(l, chunk, pair, Drops { thresholds, floors }))
+                    {
                         visit(index, Vector::load(l, &x[index * L::N..]), w);
                     }
                 }
             },
         );
-        peaks
     }
 
-    /// Steps of the accumulator whose lanes add up to the column's sum, unless a weight is past its limit.
+    /// Steps of the accumulator whose lanes add up to the column's sum, unless a place's sum grew too large.
     #[inline(always)]
     fn fast_steps<L: Lanes, const BYTES: usize>(self, l: L, column: impl Column<BYTES>) -> Option<Ints<L>> {
-        let mut sums = [mac::fast_zero(l); VECTORS];
-        let peaks = self.each_vector(
+        let (mut sums, mut shared) = ([mac::fast_zero(l); VECTORS], [mac::fast_zero(l); 2]);
+        self.each_vector(
             l,
             column,
             #[inline(always)]
-            |index, x, w| sums[index] = sums[index].add_product(x, w),
+            |index, x, w| {
+                sums[index] = sums[index].add_product(x, w);
+                shared[index % 2] = shared[index % 2] & sums[index];
+            },
         );
-        let (mut steps, mut is_past) = (Ints::splat(l, 0), false);
-        for (pair, peak) in peaks[..CHUNK / L::N / 2].iter().enumerate() {
-            is_past |= peak.any_exceeds(Halves::load(l, &self.limits[pair * Halves::<L>::BYTES..]));
-            steps = steps + mac::fast_steps(sums[2 * pair]) + mac::fast_steps(sums[2 * pair + 1]);
+        let (mut steps, mut total) = (mac::fast_steps(sums[0]), sums[0]);
+        for &sum in &sums[1..CHUNK / L::N] {
+            (steps, total) = (steps + mac::fast_steps(sum), total + sum);
         }
-        (!is_past).then_some(steps)
+        mac::stayed_fast(shared[0] & shared[1], total).then_some(steps)
     }
 
     /// The same for any weights, with the total of the products' magnitudes.
@@ -152,6 +139,7 @@ impl Row<'_> {
             column,
             #[inline(always)]
             |index, x, w| {
+                let x = x * x.all(FAST_SCALE.recip());
                 steps = mac::add_wide(steps, x, w);
                 totals[index % 2] = totals[index % 2] + (x * w).abs();
             },

@@ -1,7 +1,7 @@
 //! Products with a few rows in the chip's arithmetic, for a right matrix whose rows are contiguous, such as a
 //! cache's values. Each term adds a chunk of its row where that lies, and zeros cost nothing.
 
-use super::columns::{CHUNK, Column, Plain, VECTORS, padded};
+use super::columns::{CHUNK, Plain, VECTORS, padded};
 use super::packing::{DEPTH, Packing};
 use super::{Product, piece};
 use crate::Format;

@@ -1,20 +1,36 @@
 //! Columns of weights as the dot products read them: in chunks, which are decoded in registers.
 
 use crate::Format;
-use crate::simd::{Halves, Lanes, Vector};
+use crate::simd::{Halves, Lanes, Vector, stream_past};
 
 /// The weights in a chunk.
 pub const CHUNK: usize = 32;
 /// The most vectors that they fill.
 pub const VECTORS: usize = CHUNK / 4;
 
+/// For each place in a chunk, which weights have their products dropped.
+#[derive(Clone, Copy)]
+pub struct Drops<'a> {
+    /// Those below these.
+    pub thresholds: &'a [f32; CHUNK],
+    /// The same in fp16: those up to these.
+    pub floors: &'a [u8; 2 * CHUNK],
+}
+
+impl Drops<'_> {
+    #[inline(always)]
+    pub fn applied<L: Lanes>(self, l: L, weights: Halves<L>, index: usize) -> [Vector<L>; 2] {
+        weights.where_above(Halves::load(l, &self.floors[index * Halves::<L>::BYTES..])).widen()
+    }
+}
+
 /// The weights of one column, of which `BYTES` hold a [`CHUNK`].
 pub trait Column<const BYTES: usize>: Copy {
     fn bytes(&self) -> &[u8];
     /// One of a chunk's vectors, without the scale.
     fn vector<L: Lanes>(self, l: L, chunk: &[u8; BYTES], index: usize) -> Vector<L>;
-    /// Two of them as the chip has them.
-    fn halves<L: Lanes>(self, l: L, chunk: &[u8; BYTES], index: usize) -> Halves<L>;
+    /// Two of them as the chip has them, with zeros where the product is dropped.
+    fn kept<L: Lanes>(self, l: L, chunk: &[u8; BYTES], index: usize, drops: Drops<'_>) -> [Vector<L>; 2];
 
     #[inline(always)]
     fn scale(self) -> f32 {
@@ -32,7 +48,7 @@ pub trait Column<const BYTES: usize>: Copy {
         let (whole, rest) = self.bytes().as_chunks();
         for (chunk, partner) in whole.iter().zip(&mut beside) {
             for line in 0..BYTES.div_ceil(64) {
-                l.stream_past(chunk.as_ptr().wrapping_add(64 * line));
+                stream_past(l, chunk.as_ptr().wrapping_add(64 * line));
             }
             visit(chunk, partner);
         }
@@ -49,7 +65,7 @@ pub fn padded<const BYTES: usize>(rest: &[u8]) -> [u8; BYTES] {
     chunk
 }
 
-/// The order in which a product's columns are read: in turns from [`Lanes::STREAMS`] stretches of memory.
+/// The order in which a product's columns are read: in turns from several stretches of memory.
 #[derive(Clone, Copy)]
 pub struct Turns {
     /// The columns in a stretch. Those after the last stretch are read in order.
@@ -61,14 +77,14 @@ impl Turns {
     pub fn new<L: Lanes>(columns: usize, column_bytes: usize) -> Self {
         // In fewer bytes, getting each stream going costs more than it gains.
         const SHORTEST: usize = 1 << 16;
-        let stretch = columns / L::STREAMS;
+        let stretch = columns / L::TUNING.streams;
         Self { stretch: if stretch * column_bytes >= SHORTEST { stretch } else { 0 } }
     }
 
     #[inline(always)]
     pub fn column<L: Lanes>(self, turn: usize) -> usize {
-        if turn < self.stretch * L::STREAMS {
-            turn % L::STREAMS * self.stretch + turn / L::STREAMS
+        if turn < self.stretch * L::TUNING.streams {
+            turn % L::TUNING.streams * self.stretch + turn / L::TUNING.streams
         } else {
             turn
         }
@@ -77,7 +93,7 @@ impl Turns {
     /// Puts the results of `count` turns, from `first` on, into their columns of a row.
     #[inline(always)]
     pub fn store<L: Lanes>(self, results: Vector<L>, [first, count]: [usize; 2], row: &mut [f32]) {
-        if L::STREAMS == 1 || self.stretch == 0 {
+        if L::TUNING.streams == 1 || self.stretch == 0 {
             return results.store(&mut row[first..first + count]);
         }
         for (turn, result) in (first..first + count).zip(results.to_array()) {
@@ -104,7 +120,15 @@ impl<const BYTES: usize> Column<BYTES> for Plain<'_> {
     }
 
     #[inline(always)]
-    fn halves<L: Lanes>(self, l: L, chunk: &[u8; BYTES], index: usize) -> Halves<L> {
+    fn kept<L: Lanes>(self, l: L, chunk: &[u8; BYTES], index: usize, drops: Drops<'_>) -> [Vector<L>; 2] {
+        drops.applied(l, self.halves(l, chunk, index), index)
+    }
+}
+
+impl Plain<'_> {
+    /// Two of a chunk's vectors in fp16.
+    #[inline(always)]
+    pub fn halves<L: Lanes, const BYTES: usize>(self, l: L, chunk: &[u8; BYTES], index: usize) -> Halves<L> {
         match self.format {
             Format::F16 => Halves::load(l, &chunk[index * Halves::<L>::BYTES..]),
             _ => Halves::narrow(self.vector(l, chunk, 2 * index), self.vector(l, chunk, 2 * index + 1)),

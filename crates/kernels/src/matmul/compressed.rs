@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::f16;
 
 use super::Product;
-use super::columns::{CHUNK, Column, padded};
+use super::columns::{CHUNK, Column, Drops, padded};
 use super::dots::multiply_columns;
 use super::packing::{ACROSS, Packing};
 use crate::memory::Block;
@@ -14,7 +14,7 @@ use crate::{Arithmetic, Format};
 
 #[derive(Clone, Copy)]
 pub enum Codec<'a> {
-    /// Signed bytes, times a scale for each row.
+    /// Signed bytes, times a scale for each row. For the chip's arithmetic those are fp16 values below 512.
     Scales(&'a [f32]),
     /// Indices of 4 bits into finite fp16 values, given as their low bytes and their high bytes.
     Table(&'a [[u8; 16]; 2]),
@@ -37,6 +37,12 @@ struct Channel<'a, const BYTES: usize> {
 }
 
 impl<const BYTES: usize> Channel<'_, BYTES> {
+    /// Codes times the scale, rounded to fp16. Adding 2^13 times the product leaves room for only its first 11 bits.
+    #[inline(always)]
+    fn rounded<L: Lanes>(self, codes: Vector<L>) -> Vector<L> {
+        (codes * codes.all(8193.0 * self.scale)).add_product(codes, codes.all(-8192.0 * self.scale))
+    }
+
     /// Past the end of the row the codes are zeros.
     #[inline(always)]
     fn chunk(&self, index: usize) -> [u8; BYTES] {
@@ -57,7 +63,7 @@ impl<const BYTES: usize> Column<BYTES> for Channel<'_, BYTES> {
     #[inline(always)]
     fn vector<L: Lanes>(self, l: L, chunk: &[u8; BYTES], index: usize) -> Vector<L> {
         match BYTES {
-            CHUNK => Vector(l, l.load_i8(&chunk[index * L::N..])),
+            CHUNK => Vector(l, l.load_i8(&chunk.as_chunks().0[0], index)),
             _ => Vector::widen(
                 l,
                 Format::F16,
@@ -67,17 +73,20 @@ impl<const BYTES: usize> Column<BYTES> for Channel<'_, BYTES> {
     }
 
     #[inline(always)]
-    fn halves<L: Lanes>(self, l: L, chunk: &[u8; BYTES], index: usize) -> Halves<L> {
-        let scale = Vector::splat(l, self.scale);
-        match BYTES {
-            CHUNK => Halves::narrow(
-                self.vector(l, chunk, 2 * index) * scale,
-                self.vector(l, chunk, 2 * index + 1) * scale,
-            ),
-            _ => {
-                Halves::load(l, &l.look_up(self.table, &chunk.as_chunks().0[0])[index * Halves::<L>::BYTES..])
-            }
+    fn kept<L: Lanes>(self, l: L, chunk: &[u8; BYTES], index: usize, drops: Drops<'_>) -> [Vector<L>; 2] {
+        if BYTES != CHUNK {
+            let entries = l.look_up(self.table, &chunk.as_chunks().0[0]);
+            return drops.applied(l, Halves::load(l, &entries[index * Halves::<L>::BYTES..]), index);
         }
+        let mut pair = [Vector::splat(l, 0.0); 2];
+        for (index, out) in (2 * index..).zip(&mut pair) {
+            let w = self.rounded(self.vector(l, chunk, index));
+            *out = Vector::load(l, &drops.thresholds[index * L::N..])
+                .bits()
+                .exceeds(w.abs().bits())
+                .select(*out, w);
+        }
+        pair
     }
 
     #[inline(always)]
@@ -197,7 +206,7 @@ impl<'a> Compressed<'a> {
                     for (index, square) in squares[..CHUNK / L::N].iter_mut().enumerate() {
                         let w = channel.vector(l, &codes, index);
                         square[lane] = match (BYTES, CHIP) {
-                            (CHUNK, true) => l.round_to_f16((w * scale).1),
+                            (CHUNK, true) => channel.rounded(w).1,
                             (CHUNK, false) => (w * scale).1,
                             _ => w.1,
                         };

@@ -1,15 +1,14 @@
-//! Products with a few rows, as in decoding: each column of weights is streamed once, unpacked. Memory is
-//! fastest when it is read in order, so neighbouring columns are not read side by side.
+//! Products with a few rows, as in decoding: each column of weights is streamed once, unpacked.
 
 use super::columns::{CHUNK, Column, Plain, Turns, padded};
 use super::packing::{DEPTH, Packing};
 use super::{Product, chip_dots, few_rows};
 use crate::memory::Block;
-use crate::simd::{Lanes, MOST_LANES, Vector};
+use crate::simd::{Lanes, MOST_LANES, Vector, stream_past};
 use crate::{Arithmetic, Format};
 
-/// The most sums that share a column, so that none waits for the one before.
-const CHAINS: usize = 4;
+/// The most that [`Tuning::chains`](crate::simd::Tuning::chains) may be.
+const CHAINS: usize = 2;
 /// How many bytes early weights are fetched, when several rows share them.
 const AHEAD: usize = 8192;
 
@@ -49,22 +48,18 @@ pub fn multiply_columns<L: Lanes, const CHIP: bool, const BYTES: usize, C: Colum
     if CHIP {
         return chip_dots::multiply(l, product, packing, out, turns, column);
     }
-    // As many sums at once as there are registers for.
-    match (product.left.rows, L::N) {
-        (1, _) => {}
-        (2, 16) => return in_blocks::<L, BYTES, C, 2, 2>(l, product, packing, out, turns, column),
-        (_, 16) => return in_blocks::<L, BYTES, C, 4, 2>(l, product, packing, out, turns, column),
-        (_, 8) => return in_blocks::<L, BYTES, C, 2, 1>(l, product, packing, out, turns, column),
-        _ => return in_blocks::<L, BYTES, C, 4, 1>(l, product, packing, out, turns, column),
+    macro_rules! sizes {
+        ($size:expr; $([$rows:literal, $columns:literal]),*) => {
+            match $size {
+                $([$rows, $columns] => in_blocks::<L, BYTES, C, $rows, $columns>(l, product, packing, out, turns, column),)*
+                _ => unreachable!("no tuning has this size"),
+            }
+        };
     }
-    let mut sums = [Vector::splat(l, 0.0).1; MOST_LANES];
-    for first in (0..columns).step_by(L::N) {
-        let count = L::N.min(columns - first);
-        let x = packing.left.values[..passes * DEPTH].as_chunks().0;
-        for (index, sum) in sums[..count].iter_mut().enumerate() {
-            *sum = lane_sums(l, x, column(turns.column::<L>(first + index))).1;
-        }
-        turns.store(totals(l, sums), [first, count], out.row(0));
+    match product.left.rows {
+        1 => sizes!([1, L::TUNING.abreast[usize::from(BYTES < CHUNK)]]; [1, 1], [1, 2], [1, 4]),
+        2 => sizes!([2, 2]; [2, 2]),
+        _ => sizes!(L::TUNING.block; [2, 2], [4, 2]),
     }
 }
 
@@ -79,8 +74,8 @@ fn totals<L: Lanes>(l: L, mut vectors: [L::F32; MOST_LANES]) -> Vector<L> {
     total
 }
 
-/// `ROWS` rows share each decoded weight, and `COLUMNS` columns each value. Every sum adds in the order of
-/// [`lane_sums`], so a row's result does not depend on the others.
+/// `ROWS` rows share each decoded weight, and `COLUMNS` columns each value. Every sum adds in the same
+/// order, so a row's result does not depend on the others.
 #[inline(always)]
 fn in_blocks<L: Lanes, const BYTES: usize, C: Column<BYTES>, const ROWS: usize, const COLUMNS: usize>(
     l: L,
@@ -92,7 +87,7 @@ fn in_blocks<L: Lanes, const BYTES: usize, C: Column<BYTES>, const ROWS: usize, 
 ) {
     let (rows, columns, stride) =
         (product.left.rows, product.right.columns, product.right.rows.next_multiple_of(DEPTH));
-    let (zero, chains) = (Vector::splat(l, 0.0), CHAINS.min(CHUNK / L::N));
+    let (zero, chains) = (Vector::splat(l, 0.0), L::TUNING.chains);
     let mut all = [[zero.1; MOST_LANES]; few_rows(Arithmetic::Float)];
     for first in (0..columns).step_by(L::N) {
         let count = L::N.min(columns - first);
@@ -115,16 +110,22 @@ fn in_blocks<L: Lanes, const BYTES: usize, C: Column<BYTES>, const ROWS: usize, 
                 }
                 macro_rules! add {
                     ($at:expr, $chunks:expr) => {
-                        for index in 0..CHUNK / L::N {
-                            let mut weights = [zero; COLUMNS];
-                            for at in 0..COLUMNS {
-                                weights[at] = own[at].vector(l, $chunks[at], index);
-                            }
-                            for row in 0..ROWS {
-                                let value = Vector::load(l, &x[row][$at][index * L::N..]);
+                        let mut values = [&[0.0; CHUNK]; ROWS];
+                        for row in 0..ROWS {
+                            values[row] = &x[row][$at];
+                        }
+                        // With a loop over the chains inside, the sums stay in registers even if this one is not unrolled.
+                        for step in 0..CHUNK / L::N / chains {
+                            for chain in 0..chains {
+                                let (index, mut weights) = (step * chains + chain, [zero; COLUMNS]);
                                 for at in 0..COLUMNS {
-                                    sums[row][at][index % chains] =
-                                        sums[row][at][index % chains].add_product(value, weights[at]);
+                                    weights[at] = own[at].vector(l, $chunks[at], index);
+                                }
+                                for row in 0..ROWS {
+                                    let value = Vector::load(l, &values[row][index * L::N..]);
+                                    for (sums, weight) in sums[row].iter_mut().zip(weights) {
+                                        sums[chain] = sums[chain].add_product(value, weight);
+                                    }
                                 }
                             }
                         }
@@ -132,24 +133,32 @@ fn in_blocks<L: Lanes, const BYTES: usize, C: Column<BYTES>, const ROWS: usize, 
                 }
                 assert!(length <= stride / CHUNK);
                 // Each group of rows fetches its share of what comes next, so that memory is busy throughout.
-                let share = (COLUMNS * BYTES).div_ceil(rows.div_ceil(ROWS));
-                let mut ahead = own[0].bytes().as_ptr().wrapping_add(AHEAD + top / ROWS * share * length);
+                let share = BYTES.div_ceil(rows.div_ceil(ROWS));
+                let first_ahead = AHEAD + top / ROWS * share * length;
                 for chunk in 0..length {
-                    for line in 0..(COLUMNS * BYTES).div_ceil(64) {
-                        l.prefetch(ahead.wrapping_add(64 * line));
+                    for whole in whole {
+                        for line in (0..BYTES).step_by(64) {
+                            match ROWS {
+                                1 => stream_past(l, whole[chunk].as_ptr().wrapping_add(line)),
+                                _ => l.prefetch(
+                                    whole
+                                        .as_ptr()
+                                        .cast::<u8>()
+                                        .wrapping_add(first_ahead + chunk * share + line),
+                                ),
+                            }
+                        }
                     }
-                    ahead = ahead.wrapping_add(share);
-                    add!(
-                        chunk,
-                        whole.map(
-                            #[inline(always)]
-                            |whole| &whole[chunk]
-                        )
-                    );
+                    let mut chunks = [&[0; BYTES]; COLUMNS];
+                    for at in 0..COLUMNS {
+                        chunks[at] = &whole[at][chunk];
+                    }
+                    add!(chunk, chunks);
                 }
                 if length * BYTES < own[0].bytes().len() {
                     let last = own.map(|own| padded::<BYTES>(&own.bytes()[length * BYTES..]));
-                    add!(length, last.each_ref());
+                    let chunks = last.each_ref();
+                    add!(length, chunks);
                 }
                 for row in 0..ROWS {
                     for at in 0..COLUMNS {
@@ -166,30 +175,4 @@ fn in_blocks<L: Lanes, const BYTES: usize, C: Column<BYTES>, const ROWS: usize, 
             turns.store(totals(l, sums), [first, count], out.row(row));
         }
     }
-}
-
-/// A vector whose lanes add up to the column's sum.
-#[inline(always)]
-fn lane_sums<L: Lanes, const BYTES: usize>(
-    l: L,
-    x: &[[f32; CHUNK]],
-    column: impl Column<BYTES>,
-) -> Vector<L> {
-    let (mut sums, chains) = ([Vector::splat(l, 0.0); CHAINS], CHAINS.min(CHUNK / L::N));
-    column.each_chunk(
-        l,
-        x.iter(),
-        #[inline(always)]
-        |chunk, x| {
-            for index in 0..CHUNK / L::N {
-                let (x, w) = (Vector::load(l, &x[index * L::N..]), column.vector(l, chunk, index));
-                sums[index % chains] = sums[index % chains].add_product(x, w);
-            }
-        },
-    );
-    let mut total = sums[0];
-    for &sum in &sums[1..chains] {
-        total = total + sum;
-    }
-    total * total.all(column.scale())
 }

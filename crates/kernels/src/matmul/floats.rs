@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::packing::{ACROSS, DEPTH, Packing, pack_strip};
-use super::tiles::{Strips, TALLEST, Terms, Tiles, strips_in_tile};
+use super::tiles::{Strips, TALLEST, Terms, Tiles};
 use super::upcoming::Upcoming;
 use super::{Matrix, Product, piece};
 use crate::memory::Block;
@@ -62,7 +62,7 @@ pub fn multiply<L: Lanes>(
     for group in 0..columns.div_ceil(GROUP) {
         let own = piece(group, GROUP, columns);
         let strips = own.len().div_ceil(strip);
-        let across = strips.div_ceil(strips_in_tile::<L>());
+        let across = strips.div_ceil(L::TUNING.strips);
         let upcoming = Upcoming::new(
             product,
             own.end..(columns + product.following).min(own.end + GROUP),

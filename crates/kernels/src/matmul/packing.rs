@@ -8,7 +8,7 @@ use crate::mac::Factor;
 use crate::memory::Floats;
 use crate::simd::{Lanes, MOST_LANES, Vector};
 
-/// Terms per pass over a tile. Short passes keep the bound of the chip's fast form small.
+/// Terms per pass over a tile. Short passes keep the bounds of the chip's forms small.
 pub const DEPTH: usize = 64;
 /// The floats in a cache line.
 const LINE: usize = 16;

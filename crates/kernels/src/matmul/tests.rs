@@ -101,6 +101,19 @@ fn chip_products_have_the_bits_of_the_scalar_definition() {
 }
 
 #[test]
+fn a_sum_that_leaves_the_fast_form_and_returns_is_still_exact() {
+    let step = 2f32.powi(-16);
+    for large in [-224.0, 224.0, -160.0, 96.0, -64.0, 48.0, -32.0, 31.0] {
+        for small in [-2.0, -1.0, 0.0, 1.0, 2.0] {
+            let (mut x, mut w) = ([0.0; 128], [1.0; 128]);
+            (x[0], x[32], x[64], x[96]) = (small * step, large, -large / 2.0, 5.0 * step);
+            (w[64], w[96]) = (2.0, 0.5);
+            assert_matches_definition([1, 1, 128, 1], &x, &w);
+        }
+    }
+}
+
+#[test]
 fn columns_that_are_read_in_turns_keep_their_places_when_some_overflow() {
     let (mut random, [_, m, k, n]) = (fastrand::Rng::with_seed(7), IN_STRETCHES);
     let (x, w) = (halves(&mut random, m * k, 8, 2), halves(&mut random, n * k, 6, 2));

@@ -10,10 +10,6 @@ use crate::simd::{Lanes, MOST_LANES, Vector};
 pub const TALLEST: usize = 6;
 const UNROLLED: usize = 4;
 
-pub const fn strips_in_tile<L: Lanes>() -> usize {
-    if L::REGISTERS < 32 { 1 } else { 2 }
-}
-
 /// The rows of the left matrix: the `runs` of `run_len` fp32 values after each row's start.
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
@@ -58,7 +54,7 @@ impl Tiles<'_> {
     /// Every run of these rows must lie within the terms' bytes.
     #[inline(always)]
     pub unsafe fn run<L: Lanes>(&self, l: L, rows: usize, strips: usize, out: &mut Block<'_>) {
-        let paired = if strips_in_tile::<L>() == 2 { strips / 2 * 2 } else { 0 };
+        let paired = if L::TUNING.strips == 2 { strips / 2 * 2 } else { 0 };
         macro_rules! sizes {
             ($($rows:literal)*) => {
                 match rows {
@@ -101,7 +97,7 @@ impl Tiles<'_> {
             first => (first / terms.run_len, first % terms.run_len),
         };
         for strip in strips.step_by(VECTORS / ACROSS) {
-            let sweep = self.sweep + strip.div_ceil(strips_in_tile::<L>());
+            let sweep = self.sweep + strip.div_ceil(L::TUNING.strips);
             let (mut ahead, step) = self.upcoming.share(&self.span, sweep);
             let mut weights = bytes.as_ptr().cast::<f32>().wrapping_add(strip * strip_stride);
             let (mut sums, mut left, (mut run, mut within)) =

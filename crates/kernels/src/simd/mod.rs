@@ -4,13 +4,15 @@ mod halves;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod tuning;
 mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use rten_simd::{Isa, Simd as _, isa};
+use rten_simd::{Isa, isa};
 
 pub(crate) use self::halves::Halves;
+pub(crate) use self::tuning::{Tuning, stream_past};
 pub(crate) use self::vector::{Ints, Run, Vector};
 
 /// The most lanes that any instruction set has.
@@ -20,9 +22,7 @@ pub(crate) const MOST_LANES: usize = 16;
 pub(crate) trait Lanes: Isa {
     /// Floats in a vector.
     const N: usize;
-    const REGISTERS: usize;
-    /// The stretches of memory that a thread reads fastest, in turns.
-    const STREAMS: usize = 1;
+    const TUNING: Tuning;
 
     /// `N`, where the type has no name.
     #[inline(always)]
@@ -35,17 +35,12 @@ pub(crate) trait Lanes: Isa {
     /// Widens `N` values. Panics if there are fewer.
     fn load_f16(self, bytes: &[u8]) -> Self::F32;
     fn load_bf16(self, bytes: &[u8]) -> Self::F32;
-    /// Widens `N` signed bytes. Panics if there are fewer.
-    fn load_i8(self, bytes: &[u8]) -> Self::F32;
+    /// Widens the `index`th `N` signed bytes.
+    fn load_i8(self, bytes: &[u8; 32], index: usize) -> Self::F32;
     /// The fp16 entries for 32 indices of 4 bits, low half first. `table` holds the low bytes, then the high.
     fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64];
     /// The entries that the low five bits of each lane name.
-    #[inline(always)]
-    fn pick(self, table: &[f32; 32], indices: Self::I32) -> Self::F32 {
-        let (indices, mut picked) = (indices.to_array(), [0.0; MOST_LANES]);
-        (0..Self::N).for_each(|lane| picked[lane] = table[indices[lane] as usize % 32]);
-        Vector::load(self, &picked).1
-    }
+    fn pick(self, table: &[f32; 32], indices: Self::I32) -> Self::F32;
     /// Rounds to the nearest fp16, ties to even.
     fn round_to_f16(self, x: Self::F32) -> Self::F32;
     /// `x * y + sum` with one rounding.
@@ -61,13 +56,7 @@ pub(crate) trait Lanes: Isa {
     /// Asks for the cache line at an address, which need not be valid.
     fn prefetch(self, address: *const u8);
     /// The same for a line that is not needed soon, and may stay in the second-level cache.
-    #[inline(always)]
-    fn prefetch_far(self, address: *const u8) {
-        self.prefetch(address);
-    }
-    /// Says that memory is being read in order, and has got to this line.
-    #[inline(always)]
-    fn stream_past(self, _: *const u8) {}
+    fn prefetch_far(self, address: *const u8);
 }
 
 #[derive(Clone, Copy)]
@@ -85,7 +74,7 @@ impl Simd {
     /// What this processor has, fastest first.
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
-        x86::learn_processor();
+        tuning::learn_processor();
         // The kernels are built with these too, which a virtual machine could hide.
         #[cfg(target_arch = "x86_64")]
         let has_rest = is_x86_feature_detected!("bmi1") && is_x86_feature_detected!("popcnt");

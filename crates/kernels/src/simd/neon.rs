@@ -4,11 +4,11 @@ use std::arch::aarch64::*;
 
 use rten_simd::isa::ArmNeonIsa;
 
-use super::{Lanes, MOST_LANES};
+use super::{Lanes, MOST_LANES, Tuning, tuning};
 
 impl Lanes for ArmNeonIsa {
     const N: usize = 4;
-    const REGISTERS: usize = 32;
+    const TUNING: Tuning = tuning::NEON;
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -28,10 +28,14 @@ impl Lanes for ArmNeonIsa {
     }
 
     #[inline(always)]
-    fn load_i8(self, bytes: &[u8]) -> Self::F32 {
-        let four = u32::from_le_bytes(bytes.as_chunks().0[0]);
-        // SAFETY: `self` proves NEON.
-        unsafe { vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four.into()))))) }
+    fn load_i8(self, bytes: &[u8; 32], index: usize) -> Self::F32 {
+        // One look-up puts four bytes at the tops of the lanes, and converting shifts them down.
+        let places = [0, 1, 2, 3].map(|lane| (index as u32 % 4 * 4 + lane) << 24 | 0x00FF_FFFF);
+        // SAFETY: `self` proves NEON, and the slice and the array each have the 16 bytes that are read.
+        unsafe {
+            let sixteen = vld1q_u8(bytes[index / 4 * 16..][..16].as_ptr());
+            vcvtq_n_f32_s32::<24>(vreinterpretq_s32_u8(vqtbl1q_u8(sixteen, vld1q_u8(places.as_ptr().cast()))))
+        }
     }
 
     #[inline(always)]
@@ -46,6 +50,22 @@ impl Lanes for ArmNeonIsa {
             let (c, d) = (vqtbl1q_u8(low, second), vqtbl1q_u8(high, second));
             let entries = [vzip1q_u8(a, b), vzip2q_u8(a, b), vzip1q_u8(c, d), vzip2q_u8(c, d)];
             std::mem::transmute::<[uint8x16_t; 4], [u8; 64]>(entries)
+        }
+    }
+
+    #[inline(always)]
+    fn pick(self, table: &[f32; 32], indices: Self::I32) -> Self::F32 {
+        // SAFETY: `self` proves NEON, and each half of the table has the 64 bytes that are read.
+        unsafe {
+            let entries = vreinterpretq_u32_s32(vandq_s32(indices, vdupq_n_s32(31)));
+            let bytes = vreinterpretq_u8_u32(vmlaq_n_u32(vdupq_n_u32(0x0302_0100), entries, 0x0404_0404));
+            let (first, second) =
+                (vld1q_u8_x4(table.as_ptr().cast()), vld1q_u8_x4(table[16..].as_ptr().cast()));
+            vreinterpretq_f32_u8(vqtbx4q_u8(
+                vqtbl4q_u8(first, bytes),
+                second,
+                vsubq_u8(bytes, vdupq_n_u8(64)),
+            ))
         }
     }
 
@@ -95,6 +115,14 @@ impl Lanes for ArmNeonIsa {
         // SAFETY: a prefetch never faults, and changes no register or memory.
         unsafe {
             std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_far(self, address: *const u8) {
+        // SAFETY: as above.
+        unsafe {
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
         }
     }
 }

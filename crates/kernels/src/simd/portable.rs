@@ -5,7 +5,7 @@ use rten_simd::isa::GenericIsa;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, Simd};
 
-use super::{Lanes, MOST_LANES};
+use super::{Lanes, MOST_LANES, Tuning, tuning};
 use crate::{Elements, Format};
 
 type Four = <GenericIsa as Isa>::F32;
@@ -16,7 +16,7 @@ fn each(lane: impl Fn(usize) -> f32) -> Four {
 
 impl Lanes for GenericIsa {
     const N: usize = 4;
-    const REGISTERS: usize = 16;
+    const TUNING: Tuning = tuning::PORTABLE;
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -32,13 +32,17 @@ impl Lanes for GenericIsa {
         each(|lane| Elements { format: Format::Bf16, bytes }.get(lane))
     }
 
-    fn load_i8(self, bytes: &[u8]) -> Four {
-        each(|lane| (bytes[lane] as i8).into())
+    fn load_i8(self, bytes: &[u8; 32], index: usize) -> Four {
+        each(|lane| (bytes[4 * index + lane] as i8).into())
     }
 
     #[inline(never)]
     fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64] {
         std::array::from_fn(|at| table[at % 2][usize::from(indices[at / 4] >> (at / 2 % 2 * 4) & 15)])
+    }
+
+    fn pick(self, table: &[f32; 32], indices: Self::I32) -> Four {
+        each(|lane| table[indices.to_array()[lane] as usize % 32])
     }
 
     #[inline(never)]
@@ -70,4 +74,6 @@ impl Lanes for GenericIsa {
     }
 
     fn prefetch(self, _: *const u8) {}
+
+    fn prefetch_far(self, _: *const u8) {}
 }

@@ -104,7 +104,7 @@ impl<L: Lanes> Vector<L> {
 
     #[inline(always)]
     pub fn abs(self) -> Self {
-        (self.bits() & Ints::splat(self.0, i32::MAX)).as_floats()
+        Self(self.0, self.0.f32().abs(self.1))
     }
 
     /// Unspecified where a lane is NaN.

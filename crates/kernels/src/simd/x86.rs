@@ -1,28 +1,10 @@
 //! AVX-512 and AVX2.
 
 use std::arch::x86_64::*;
-use std::sync::Once;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rten_simd::isa::{Avx2Isa, Avx512Isa};
 
-use super::{Lanes, MOST_LANES};
-
-/// Only prefetches depend on these. A `LazyLock` would put a call into the inner loops.
-static IS_INTEL: AtomicBool = AtomicBool::new(false);
-static IS_ZEN_5_OR_LATER: AtomicBool = AtomicBool::new(false);
-
-pub fn learn_processor() {
-    const ZEN_5_FAMILY: u32 = 0x1a;
-    static ASKED: Once = Once::new();
-    ASKED.call_once(|| {
-        let (maker, signature) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
-        let family = ((signature >> 8) & 0xf) + ((signature >> 20) & 0xff);
-        IS_INTEL.store(maker == *b"Genu", Relaxed);
-        IS_ZEN_5_OR_LATER.store(maker == *b"Auth" && family >= ZEN_5_FAMILY, Relaxed);
-    });
-}
+use super::{Lanes, MOST_LANES, Tuning, tuning};
 
 #[inline(always)]
 fn prefetch<const HINT: i32>(address: *const u8) {
@@ -31,29 +13,27 @@ fn prefetch<const HINT: i32>(address: *const u8) {
 }
 
 /// # Safety
-/// The processor must have SSSE3.
+/// The processor must have AVX2.
 #[inline(always)]
 unsafe fn look_up(table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64] {
+    // Each byte gets 16 bits, in the half of the vector from which unpacking will take its entries in order.
+    const SPREAD: [i16; 16] = [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15];
     let ([low, high], packed): ([__m128i; 2], __m128i) = (bytemuck::cast(*table), bytemuck::cast(*indices));
-    // SAFETY: the caller vouches for SSSE3.
+    // SAFETY: the caller vouches for AVX2.
     unsafe {
-        let mask = _mm_set1_epi8(15);
-        let (even, odd) = (_mm_and_si128(packed, mask), _mm_and_si128(_mm_srli_epi16::<4>(packed), mask));
-        let (first, second) = (_mm_unpacklo_epi8(even, odd), _mm_unpackhi_epi8(even, odd));
-        let (a, b) = (_mm_shuffle_epi8(low, first), _mm_shuffle_epi8(high, first));
-        let (c, d) = (_mm_shuffle_epi8(low, second), _mm_shuffle_epi8(high, second));
-        bytemuck::cast([
-            _mm_unpacklo_epi8(a, b),
-            _mm_unpackhi_epi8(a, b),
-            _mm_unpacklo_epi8(c, d),
-            _mm_unpackhi_epi8(c, d),
-        ])
+        let spread = _mm256_or_si256(bytemuck::cast(SPREAD), _mm256_set1_epi16(i16::MIN));
+        let wide = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(packed), spread);
+        let each =
+            _mm256_and_si256(_mm256_or_si256(wide, _mm256_slli_epi16::<4>(wide)), _mm256_set1_epi8(15));
+        let low = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(low), each);
+        let high = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(high), each);
+        bytemuck::cast([_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)])
     }
 }
 
 impl Lanes for Avx512Isa {
     const N: usize = 16;
-    const REGISTERS: usize = 32;
+    const TUNING: Tuning = tuning::AVX_512;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -82,15 +62,19 @@ impl Lanes for Avx512Isa {
     }
 
     #[inline(always)]
-    fn load_i8(self, bytes: &[u8]) -> Self::F32 {
+    fn load_i8(self, bytes: &[u8; 32], index: usize) -> Self::F32 {
         // SAFETY: `self` proves AVX-512, and the slice has the 16 bytes that are read.
-        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()))) }
-            .into()
+        unsafe {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(
+                bytes[16 * index..][..16].as_ptr().cast(),
+            )))
+        }
+        .into()
     }
 
     #[inline(always)]
     fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64] {
-        // SAFETY: `self` proves AVX-512, which includes SSSE3.
+        // SAFETY: `self` proves AVX-512, which includes AVX2.
         unsafe { look_up(table, indices) }
     }
 
@@ -172,28 +156,11 @@ impl Lanes for Avx512Isa {
     fn prefetch_far(self, address: *const u8) {
         prefetch::<_MM_HINT_T1>(address);
     }
-
-    /// A Xeon reads much faster from several pages at once, so the next four are asked for in turns.
-    /// Zen 4 is fastest left alone, and Zen 5 when asked two pages ahead.
-    #[inline(always)]
-    fn stream_past(self, address: *const u8) {
-        const PAGE: usize = 4096;
-        const PAGES: usize = 4;
-        if IS_INTEL.load(Relaxed) {
-            let within = address.addr() % (PAGES * PAGE);
-            let ahead = (PAGES + within / 64 % PAGES) * PAGE + within / PAGES;
-            self.prefetch(address.wrapping_sub(within).wrapping_add(ahead));
-        } else if IS_ZEN_5_OR_LATER.load(Relaxed) {
-            self.prefetch(address.wrapping_add(2 * PAGE));
-        }
-    }
 }
 
 impl Lanes for Avx2Isa {
     const N: usize = 8;
-    const REGISTERS: usize = 16;
-    /// Measured on Zen 3.
-    const STREAMS: usize = 4;
+    const TUNING: Tuning = tuning::AVX_2;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -222,15 +189,17 @@ impl Lanes for Avx2Isa {
     }
 
     #[inline(always)]
-    fn load_i8(self, bytes: &[u8]) -> Self::F32 {
+    fn load_i8(self, bytes: &[u8; 32], index: usize) -> Self::F32 {
         // SAFETY: `self` proves AVX2, and the slice has the 8 bytes that are read.
-        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast()))) }
-            .into()
+        unsafe {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[8 * index..][..8].as_ptr().cast())))
+        }
+        .into()
     }
 
     #[inline(always)]
     fn look_up(self, table: &[[u8; 16]; 2], indices: &[u8; 16]) -> [u8; 64] {
-        // SAFETY: `self` proves AVX2, which includes SSSE3.
+        // SAFETY: `self` proves AVX2.
         unsafe { look_up(table, indices) }
     }
 
@@ -306,11 +275,5 @@ impl Lanes for Avx2Isa {
     #[inline(always)]
     fn prefetch_far(self, address: *const u8) {
         prefetch::<_MM_HINT_T1>(address);
-    }
-
-    /// Zen 1 needs asking ahead, and Zen 3 is slowed if that is by a whole page.
-    #[inline(always)]
-    fn stream_past(self, address: *const u8) {
-        self.prefetch(address.wrapping_add(1024));
     }
 }
