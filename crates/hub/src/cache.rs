@@ -100,6 +100,10 @@ impl Cache {
         self.marker(UNCERTAIN, commit, file.as_str()).is_file()
     }
 
+    pub fn not_found(&self, commit: &Commit) -> Vec<PathBuf> {
+        files_below(&self.marker(UNCERTAIN, commit, "")).unwrap_or_default()
+    }
+
     /// An answer `is_certain` if it names the commit. The marker only saves a request next time, so a failure
     /// to write it does not matter.
     pub fn remember_absence(&self, commit: &Commit, file: FileName<'_>, is_certain: bool) {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::thread;
 use std::time::Duration;
 
 use anekit_base::{Error, Reporter, Result};
@@ -26,6 +27,8 @@ pub struct Repository {
     folder: PathBuf,
     cache: Cache,
     source: Source,
+    /// Where files would lie that the Hub has just said it lacks.
+    absent: Vec<PathBuf>,
     reporter: Reporter,
 }
 
@@ -82,7 +85,7 @@ impl Repository {
         }
         let (id, revision) = split_revision(id);
         let cache = Cache::new(&config.cache, id, revision);
-        let cached = cache.latest_commit();
+        let (cached, mut absent) = (cache.latest_commit(), Vec::new());
         let (commit, source, probed) = if config.offline {
             let offline = network(
                 "downloads are turned off",
@@ -92,7 +95,12 @@ impl Repository {
             (cached.ok_or_else(|| offline.clone().within(missing))?, Source::Offline(offline), None)
         } else {
             let client = Client::new(&config, id)?;
-            match (current_commit(&client, revision, probe, cached.is_some()), cached) {
+            let current = thread::scope(|scope| {
+                let current = scope.spawn(|| current_commit(&client, revision, probe, cached.is_some()));
+                absent.extend(cached.iter().flat_map(|commit| still_absent(&client, &cache, commit)));
+                current.join().expect("a request does not panic")
+            });
+            match (current, cached) {
                 (Ok((commit, probed)), _) => (commit, Source::Hub(client), probed),
                 (Err(error), Some(commit)) => {
                     reporter.notice(&format!("using the cached copy of {id} ({})", error.cause()));
@@ -102,7 +110,7 @@ impl Repository {
             }
         };
         let repository =
-            Self { id: id.into(), folder: cache.snapshot(&commit), commit, cache, source, reporter };
+            Self { id: id.into(), folder: cache.snapshot(&commit), commit, cache, source, absent, reporter };
         if let Source::Hub(client) = &repository.source {
             match probed {
                 None => repository.cache.remember_absence(&repository.commit, probe, true),
@@ -146,7 +154,7 @@ impl Repository {
         if path.is_file() {
             return Ok(Some(path));
         }
-        if self.cache.is_absent(&self.commit, file) {
+        if self.cache.is_absent(&self.commit, file) || self.absent.contains(&path) {
             return Ok(None);
         }
         let was_not_found = self.cache.was_not_found(&self.commit, file);
@@ -177,6 +185,25 @@ pub fn list_files(config: &HubConfig, id: &str) -> Option<Vec<PathBuf>> {
     Client::new(config, id).ok()?.list(revision)
 }
 
+fn patience() -> Duration {
+    seconds("HF_HUB_ETAG_TIMEOUT").unwrap_or(PATIENCE_WHEN_CACHED)
+}
+
+/// A mirror's word that a file is missing holds for one run. Asked one by one, they would delay the first token.
+fn still_absent(client: &Client, cache: &Cache, commit: &Commit) -> Vec<PathBuf> {
+    const MOST_AT_ONCE: usize = 16;
+    let ask = |name: PathBuf| {
+        let found =
+            client.look_up(commit.as_str(), FileName::parse(name.to_str()?).ok()?, Some(patience())).ok()?;
+        found.remote.is_none().then(|| cache.snapshot(commit).join(name))
+    };
+    thread::scope(|scope| {
+        let names = cache.not_found(commit).into_iter().take(MOST_AT_ONCE);
+        let asked = Vec::from_iter(names.map(|name| scope.spawn(move || ask(name))));
+        asked.into_iter().filter_map(|answer| answer.join().ok()?).collect()
+    })
+}
+
 fn current_commit(
     client: &Client,
     revision: &str,
@@ -184,8 +211,7 @@ fn current_commit(
     is_cached: bool,
 ) -> Result<(Commit, Option<Remote>)> {
     let found = if is_cached {
-        let patience = seconds("HF_HUB_ETAG_TIMEOUT").unwrap_or(PATIENCE_WHEN_CACHED);
-        client.look_up(revision, probe, Some(patience)).map_err(Failure::into_error)?
+        client.look_up(revision, probe, Some(patience())).map_err(Failure::into_error)?
     } else {
         retry(|| 0, || client.look_up(revision, probe, None))?
     };

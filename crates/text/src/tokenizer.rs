@@ -7,7 +7,11 @@ use std::sync::{Arc, OnceLock};
 
 use anekit_base::files::{TextReader, read_text};
 use anekit_base::{Error, Result};
-use tokenizers::TruncationDirection;
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+    TruncationDirection,
+};
 
 use crate::chat::Variables;
 use crate::control::Controls;
@@ -19,6 +23,9 @@ use crate::{Conversation, Message, chat};
 use crate::{bytes, replies, vocabulary};
 
 pub(crate) const CANNOT_ENCODE: &str = "the tokenizer cannot encode this text";
+
+type BpeTokenizer =
+    TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 /// Turns text and conversations into token ids, and ids into text.
 pub struct Tokenizer {
@@ -92,7 +99,10 @@ impl Tokenizer {
     fn new(path: &Path, json: &str, mut settings: Settings) -> Result<Self> {
         let mut cuts_start = false;
         let inner = guarded(format_args!("{} is not a valid tokenizer", path.display()), || {
-            let mut inner: tokenizers::Tokenizer = json.parse()?;
+            // The largest vocabularies are BPE, and are read twice as fast when that is known beforehand.
+            let mut inner = serde_json::from_str::<BpeTokenizer>(json)
+                .map(tokenizers::Tokenizer::from)
+                .or_else(|_| json.parse())?;
             cuts_start = inner.get_truncation().is_some_and(|cut| cut.direction == TruncationDirection::Left);
             settings.add_class_tokens(&inner);
             settings.apply(&mut inner)?;

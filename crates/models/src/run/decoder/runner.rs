@@ -199,12 +199,13 @@ impl Decoder {
     /// Appends at least one token, and gives the logits that follow the last.
     pub fn feed(&mut self, mut tokens: &[u32]) -> Result<&[f32]> {
         self.make_room(tokens.len())?;
+        // On the engine, padding costs far less than compiling more programs.
+        let has_tail = !self.session.device().compiles_slowly()
+            && self.spec.has(Phase::Tail, self.bucket_for(self.lane.position() + tokens.len())?);
         while !tokens.is_empty() {
             let phase = match tokens.len() {
                 ..=SHORT_TAIL => Phase::Decode,
-                len if self.spec.has(Phase::Tail, 0) && len <= 4 * self.spec.tokens(Phase::Tail) => {
-                    Phase::Tail
-                }
+                len if has_tail && len <= 3 * self.spec.prefill_width / 4 => Phase::Tail,
                 _ => Phase::Prefill,
             };
             let chunk =

@@ -12,7 +12,9 @@ use crate::stored::{Pass, Work};
 use crate::tasks::Aim;
 
 const PREFILL_WIDTH: usize = 128;
-const TAIL_WIDTH: usize = 24;
+/// The simulator spends longer on a pass before its first row, so it takes fewer and wider ones.
+const PROCESSOR_TAIL_WIDTH: usize = 24;
+const SIMULATOR_TAIL_WIDTH: usize = 48;
 /// A token and its guesses. The chip has been measured with five; the processor streams weights once for four.
 const VERIFY_WIDTH: usize = 5;
 const PROCESSOR_VERIFY_WIDTH: usize = 4;
@@ -32,6 +34,9 @@ pub struct Spec {
     pub prefill_width: usize,
     /// 0 if there are no functions that check guesses.
     pub verify_width: usize,
+    /// 0 if there are no functions for [`Phase::Tail`].
+    #[serde(default)]
+    pub tail_width: usize,
     /// How many sequences a batch holds; below 2 there are no functions for that.
     #[serde(default)]
     pub batch_width: usize,
@@ -63,7 +68,7 @@ pub enum Phase {
     Decode,
     Verify,
     Batch,
-    /// A narrow chunk, for the end of a prompt on the processor, where padding costs time.
+    /// A narrow chunk, for the end of a prompt on the processor or the simulator, where padding costs time.
     Tail,
 }
 
@@ -124,6 +129,11 @@ impl Spec {
                 true => VERIFY_WIDTH,
                 false => PROCESSOR_VERIFY_WIDTH,
             },
+            tail_width: match is_for_chip {
+                _ if config.source.is_some() && is_for_chip => 0,
+                true => SIMULATOR_TAIL_WIDTH,
+                false => PROCESSOR_TAIL_WIDTH,
+            },
             is_for_processor: !is_for_chip,
             stages: (0..count).map(|stage| (layers + stage) / count).collect(),
             buckets,
@@ -165,7 +175,7 @@ impl Spec {
             Phase::Decode => 1,
             Phase::Verify => self.verify_width,
             Phase::Batch => self.batch_width,
-            Phase::Tail => TAIL_WIDTH,
+            Phase::Tail => self.tail_width,
         }
     }
 
@@ -186,7 +196,10 @@ impl Spec {
         let fits = || self.cache_elements(bucket).saturating_mul(self.batch_width) <= MOST_BATCH_BYTES / 2;
         match phase {
             Phase::Prefill | Phase::Decode => true,
-            Phase::Tail => self.is_for_processor && self.prefill_width > TAIL_WIDTH,
+            Phase::Tail => {
+                (1..self.prefill_width).contains(&self.tail_width)
+                    && (self.is_for_processor || bucket == self.buckets[0])
+            }
             Phase::Verify => self.verify_width > 1 && bucket <= SEGMENT,
             Phase::Batch => self.batch_width > 1 && bucket <= SEGMENT && fits(),
         }
