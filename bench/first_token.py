@@ -17,7 +17,9 @@ ASK = ["generate", MODEL, "--prompt", "What is the capital of France?"]
 def seconds(anekit: Path, device: str, threads: int, cache: Path) -> float:
     command = [str(word) for word in (anekit, *ASK, "--device", device, "--threads", threads)]
     start, environment = time.perf_counter(), os.environ | {"ANEKIT_CACHE": str(cache)}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as child:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
+    ) as child:
         assert child.stdout and child.stdout.read(1), "it wrote nothing"
         taken = time.perf_counter() - start
         child.stdout.read()
@@ -34,7 +36,9 @@ def measure(threads: int, rounds: int) -> list[Race]:
     race = Race("the first token, from the process's start", "llama.cpp F16", "starts", None)
     prompt = len(run([ANEKIT, *ASK, "--device", "sim", "--json"])["prompt_tokens"])
     for _ in range(rounds):
-        race.rates["peer"].append(1 / run(llama_cpp(checkpoint_of(MODEL), "F16", threads, 1, prompt, 1))["first_token_s"])
+        race.rates["peer"].append(
+            1 / run(llama_cpp(checkpoint_of(MODEL), "F16", threads, 1, prompt, 1))["first_token_s"]
+        )
         for device in DEVICES:
             race.rates[device].append(1 / seconds(ANEKIT, device, threads, WORK / "cache"))
     race.note = cold_and_warm(ANEKIT, threads, rounds)

@@ -20,7 +20,9 @@ def checkpoint_of(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
 
 
-def llama_cpp(checkpoint: Path, kind: str, threads: int, sequences: int, prompt: int, new: int) -> list[object]:
+def llama_cpp(
+    checkpoint: Path, kind: str, threads: int, sequences: int, prompt: int, new: int
+) -> list[object]:
     return [sys.executable, ROOT / "bench/peer.py", checkpoint, kind, threads, sequences, prompt, new]
 
 
@@ -55,7 +57,9 @@ def quantized_bytes(checkpoint: Path, form: str) -> int:
     return next(int(it["bytes"]) for it in entries if it["description"] == f"{form} weights of {checkpoint}")
 
 
-def races_of(checkpoint: Path, name: str, form: str, text: str, threads: int, rounds: int, prompt: int, new: int) -> list[Race]:
+def races_of(
+    checkpoint: Path, name: str, form: str, text: str, threads: int, rounds: int, prompt: int, new: int
+) -> list[Race]:
     # The first new token comes from the prompt, so one more gives the same number of decoding steps.
     flags = f"--max-tokens {new + 1} --ignore-eos --temperature 0 --speculate 0 --threads {threads} --json"
     quantize = ["--quantize", form] if form.startswith("int") else []
@@ -82,7 +86,11 @@ def races_of(checkpoint: Path, name: str, form: str, text: str, threads: int, ro
 def measure(threads: int, rounds: int, model: str = MODEL, prompt: int = 256, new: int = 64) -> list[Race]:
     checkpoint, name = checkpoint_of(model), Path(model).name
     text = prompt_of(checkpoint, prompt)
-    return [race for form in FORMS for race in races_of(checkpoint, name, form, text, threads, rounds, prompt, new)]
+    return [
+        race
+        for form in FORMS
+        for race in races_of(checkpoint, name, form, text, threads, rounds, prompt, new)
+    ]
 
 
 if __name__ == "__main__":

@@ -77,7 +77,11 @@ def seconds_to_decode(context: Any, sequences: int, positions: range) -> float:
     for sequence in range(sequences):
         for position in positions:
             at, batch.n_tokens = batch.n_tokens, batch.n_tokens + 1
-            batch.token[at], batch.pos[at], batch.logits[at] = 100 + position, position, position == positions[-1]
+            batch.token[at], batch.pos[at], batch.logits[at] = (
+                100 + position,
+                position,
+                position == positions[-1],
+            )
             batch.n_seq_id[at], batch.seq_id[at][0] = 1, sequence
     start = time.perf_counter()
     if llama_cpp.llama_decode(context, batch) != 0:
@@ -103,7 +107,9 @@ def measure(model_file: Path, threads: int, sequences: int, prompt: int, new: in
     # The rates are those of a warm process.
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
     prefill = seconds_to_decode(context, sequences, range(prompt))
-    decode = sum(seconds_to_decode(context, sequences, range(at, at + 1)) for at in range(prompt, prompt + new))
+    decode = sum(
+        seconds_to_decode(context, sequences, range(at, at + 1)) for at in range(prompt, prompt + new)
+    )
     return {
         "first_token_s": first,
         "prefill_tokens_per_s": sequences * prompt / prefill,

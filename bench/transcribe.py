@@ -42,7 +42,13 @@ def weight_flops(config: Any, windows: int, tokens: int) -> float:
     """Of the products with weights. A window has 1500 frames, whose keys and values each decoder layer projects."""
     square = config.d_model**2
     encoding = 1500 * square * (12 * config.encoder_layers + 2 * config.decoder_layers)
-    return float(2 * (windows * encoding + tokens * (14 * square * config.decoder_layers + config.d_model * config.vocab_size)))
+    return float(
+        2
+        * (
+            windows * encoding
+            + tokens * (14 * square * config.decoder_layers + config.d_model * config.vocab_size)
+        )
+    )
 
 
 def race_of(size: str, threads: int, rounds: int) -> Race:

@@ -149,7 +149,7 @@ impl SourceModel {
             let found = samples.results(&Self::session_of(graph, settings)?)?;
             Ok(Distance::between(&found, &expected, || self.jittered(samples, settings)).error())
         };
-        let quantizer = Quantizer { module: &self.module, form, run_samples, settings };
+        let quantizer = Quantizer { module: &self.module, form, run_samples, probe: None, settings };
         let weights = quantizer.sparing((!samples.runs.is_empty()).then_some(&error_of))?;
         let (module, literal) = (weights.applied_to(&self.module)?, weights.applied_to(&self.literal)?);
         Ok(Self { module, literal, spared: weights.spared, quantization_error: weights.error, ..self })
@@ -200,6 +200,8 @@ impl SourceModel {
         // No repair gives back what the weights have lost, so a quantized module is held to its own results.
         let is_quantized = settings.quantization.is_some();
         let mut best = Driver {
+            spares_unstable_rows: false,
+            aim: AIM,
             module: &self.module,
             literal: Some(&self.literal),
             run_samples: &|session| samples.results(session),

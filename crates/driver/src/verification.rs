@@ -6,6 +6,7 @@ use anekit_base::Result;
 use anekit_compiler::{Chip, Choices, Module};
 use anekit_runtime::device::Devices;
 use anekit_runtime::folder::Artifacts;
+use anekit_runtime::tolerance::{AIM, DEFAULT_TOLERANCE};
 use anekit_runtime::{Session, Settings};
 
 use crate::accuracy::Distance;
@@ -30,6 +31,9 @@ impl Verification<'_> {
     pub fn write(self, root: &Path, described: impl FnOnce(Artifacts) -> Artifacts) -> Result<()> {
         let Self { module, run_samples, chip, choices, settings, .. } = self;
         let (literal, expected, effort, folder) = (None, None, Effort::Full, Some(root));
+        // Beside what quantizing loses, a few per cent are not worth a slower plan.
+        let aim =
+            if self.original.is_some() { settings.tolerance().clamp(AIM, DEFAULT_TOLERANCE) } else { AIM };
         let best = Driver {
             module,
             literal,
@@ -39,6 +43,8 @@ impl Verification<'_> {
             choices,
             effort,
             is_guarded: false,
+            spares_unstable_rows: true,
+            aim,
             folder,
             settings,
         }

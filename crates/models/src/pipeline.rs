@@ -1,5 +1,6 @@
 //! The one way from a source to a model's programs: build them, quantize them, verify them, and keep them.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use anekit_driver::{Calibration, Lowerer, Quantizer, Verification};
 use anekit_formats::safetensors::{Safetensors, write_tensor};
 use anekit_ir::{Graph, Tensor};
 use anekit_runtime::cache::Key;
+use anekit_runtime::device::Devices;
 use anekit_runtime::folder::{CompiledFolder, publish};
 use anekit_runtime::{Session, Settings};
 use anekit_text::Tokenizer;
@@ -410,7 +412,14 @@ impl Job<'_> {
             .map(drop)
         };
         let (key, name) = self.key()?;
-        Quantizer { module, form, run_samples, settings }.run_cached(key, &name)
+        let samples = LazyCell::new(|| self.task.samples(&self.text_folder()?, Purpose::Probing));
+        let probe = |module: &Module| {
+            let session = Session::of_graphs(Devices::only(settings.processor()?), module.graphs());
+            Ok(samples.as_ref().map_err(Error::clone)?(self.parts(&session, weights)?)?.remove(0))
+        };
+        let has_probe = matches!(&self.description, Description::Decoder(spec) if spec.source.is_none());
+        Quantizer { module, form, run_samples, probe: has_probe.then_some(&probe), settings }
+            .run_cached(key, &name)
     }
 
     fn write(&self, texts: &[String], chip: Chip, root: &Path) -> Result<()> {

@@ -6,6 +6,7 @@ use std::thread;
 
 use anekit::{DType, Error, LanguageModel, Options, Result, Tensor, train};
 use anekit_base::files;
+use anekit_driver::accuracy::divergence;
 use clap::Args;
 use serde_json::json;
 
@@ -149,18 +150,4 @@ fn compare(
         let perplexity = score?.perplexity;
         Ok((perplexity, Cost { unquantized: original?.perplexity, mean_kl: total / count }))
     })
-}
-
-/// The KL divergence of the distribution with the logits `found` from that with `expected`, in nats.
-fn divergence(expected: &[f32], found: &[f32]) -> f64 {
-    let log_total = |logits: &[f32]| {
-        let top = logits.iter().copied().fold(f32::MIN, f32::max);
-        f64::from(top) + logits.iter().map(|logit| f64::from((logit - top).exp())).sum::<f64>().ln()
-    };
-    let (theirs, ours) = (log_total(expected), log_total(found));
-    let term = |(&expected, &found): (&f32, &f32)| {
-        let expected = f64::from(expected) - theirs;
-        expected.exp() * (expected - (f64::from(found) - ours))
-    };
-    expected.iter().zip(found).map(term).sum()
 }

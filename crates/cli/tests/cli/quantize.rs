@@ -69,7 +69,7 @@ fn a_quantized_folder_generates_as_its_source_does_and_is_not_quantized_again() 
 #[ignore = "downloads a model"]
 fn a_real_model_loses_little() {
     let sandbox = Sandbox::new();
-    for (form, device, most) in [("int8", "cpu", 0.01), ("int8", "sim:m2", 0.01), ("int4", "cpu", 0.2)] {
+    for (form, device, most) in [("int8", "cpu", 0.01), ("int8", "sim:m2", 0.01), ("int4", "sim", 0.08)] {
         let mut command = std::process::Command::new(crate::sandbox::ANEKIT);
         command.args(["score", "HuggingFaceTB/SmolLM2-135M-Instruct", "--json", "--max-tokens", "256"]);
         command.args(["--quantize", form, "--device", device, "--file"]).arg(fixture("texts/prose.txt"));
@@ -77,4 +77,8 @@ fn a_real_model_loses_little() {
         println!("{form} on {device}: mean KL {}", found["mean_kl"]);
         assert!(found["mean_kl"].as_f64().unwrap() <= most);
     }
+    let mut command = std::process::Command::new(crate::sandbox::ANEKIT);
+    command.args(["generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "Hello", "--json", "--max-tokens", "3"]);
+    command.args(["--quantize", "int4", "--device", "sim"]).env("ANEKIT_CACHE", sandbox.path("cache"));
+    assert_eq!(report(&command.output().unwrap())["host_steps_per_token"], 0.0);
 }

@@ -9,6 +9,20 @@ use anekit_runtime::tolerance::AIM;
 pub use self::jitter::{jittered, noise};
 use crate::inputs::MASKED;
 
+/// The KL divergence of the distribution with the logits `found` from that with `expected`, in nats.
+pub fn divergence(expected: &[f32], found: &[f32]) -> f64 {
+    let log_total = |logits: &[f32]| {
+        let top = logits.iter().copied().fold(f32::MIN, f32::max);
+        f64::from(top) + logits.iter().map(|logit| f64::from((logit - top).exp())).sum::<f64>().ln()
+    };
+    let (theirs, ours) = (log_total(expected), log_total(found));
+    let term = |(&expected, &found): (&f32, &f32)| {
+        let expected = f64::from(expected) - theirs;
+        expected.exp() * (expected - (f64::from(found) - ours))
+    };
+    expected.iter().zip(found).map(term).sum()
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Distance {
     /// Of the worst output as a whole.
@@ -122,6 +136,24 @@ pub fn worst_row(found: &[f32], expected: &[f32], width: usize, jittered: Option
     found.chunks(width).zip(expected.chunks(width)).enumerate().map(of_row).fold(0.0, f64::max)
 }
 
+/// A language model has a few tokens at which it hangs between two states, so that any rounding can tip it. Puts the
+/// expected values into the one row in a hundred that the jitter moves most, if that alone misses the aim.
+pub fn without_unstable_rows(found: &Tensor, expected: &Tensor, jittered: &Tensor) -> Tensor {
+    let (width, [mut found, exact, moved]) =
+        (expected.ty().width(), [found, expected, jittered].map(Tensor::to_f32));
+    let errors =
+        moved.chunks(width).zip(exact.chunks(width)).map(|(moved, exact)| relative_error(moved, exact));
+    let mut errors = Vec::from_iter(errors.enumerate());
+    errors.sort_by(|a, b| b.1.total_cmp(&a.1));
+    for (row, _) in errors[..errors.len() / 100].iter().filter(|(_, error)| *error > AIM) {
+        let own = row * width..(row + 1) * width;
+        if found[own.clone()].iter().all(|value| value.is_finite()) {
+            found[own.clone()].copy_from_slice(&exact[own]);
+        }
+    }
+    Tensor::from_f32(expected.shape(), &found)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -129,6 +161,19 @@ mod tests {
     fn distance(found: &[f32], expected: &[f32], jittered: &[f32]) -> Distance {
         let rows = |values: &[f32]| vec![Tensor::from_f32(&[values.len() / 4, 4], values)];
         Distance::between(&rows(found), &rows(expected), || Ok(rows(jittered)))
+    }
+
+    #[test]
+    fn only_the_row_that_the_jitter_singles_out_is_passed_over() {
+        let with = |changes: &[(usize, f32)]| {
+            let mut rows = [1.0; 128];
+            changes.iter().for_each(|&(row, value)| rows[row] = value);
+            Tensor::from_f32(&[128, 1], &rows)
+        };
+        let left = |found, moved| without_unstable_rows(&with(found), &with(&[]), &with(moved)).to_f32();
+        assert_eq!(left(&[(3, 2.0), (9, 2.0)], &[(3, 1.1), (9, 1.2)]), with(&[(3, 2.0)]).to_f32());
+        assert_eq!(left(&[(9, 2.0)], &[(9, 1.01)])[9], 2.0);
+        assert_eq!(left(&[(9, f32::INFINITY)], &[(9, 1.2)])[9], f32::INFINITY);
     }
 
     #[test]

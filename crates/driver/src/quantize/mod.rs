@@ -1,5 +1,6 @@
 //! Compresses the weights of a module's products. It knows graphs, and no model family.
 
+mod allotting;
 mod matrices;
 mod sparing;
 mod stored;
@@ -18,17 +19,21 @@ use anekit_runtime::{Quantization, Settings};
 
 use self::matrices::{Compressed, Matrix};
 use crate::Calibration;
+use crate::accuracy::divergence;
 
-/// The share of all weights that `Int4` leaves in int8, beside those that give an output.
-const SPARED_SHARE: f64 = 0.08;
 /// Moments of fewer rows than this would fit the weights to those few.
 const LEAST_ROWS: usize = 256;
+
+/// Runs a language model on a short text, and gives a row of logits for each token.
+pub type Probe<'a> = &'a dyn Fn(&Module) -> Result<Tensor>;
 
 pub struct Quantizer<'a> {
     pub module: &'a Module,
     pub form: Quantization,
     /// Runs the module on typical inputs, in a session of the calibration that it is given.
     pub run_samples: &'a dyn Fn(&Calibration) -> Result<()>,
+    /// With one, `Int4` measures which matrices to spare.
+    pub probe: Option<Probe<'a>>,
     pub settings: &'a Settings,
 }
 
@@ -62,10 +67,13 @@ impl Quantizer<'_> {
 
     fn compress(&self, matrices: &[Matrix]) -> Result<Vec<Option<Compressed>>> {
         self.settings.reporter.send(Event::Working(&format!("quantizing to {}", self.form)));
-        let in_table = match self.form {
-            Quantization::Int4 => suited_to_tables(matrices),
-            _ => vec![false; matrices.len()],
-        };
+        let mut in_table = vec![false; matrices.len()];
+        if self.form == Quantization::Int4 {
+            allotting::inner(matrices).into_iter().for_each(|index| in_table[index] = true);
+            if self.probe.is_none() {
+                allotting::smallest(matrices).into_iter().for_each(|index| in_table[index] = false);
+            }
+        }
         let tabled = matrices.iter().zip(&in_table).filter(|(_, in_table)| **in_table);
         let moments = self.measure(tabled.map(|(matrix, _)| matrix))?;
         let mut compressed: Vec<Option<Compressed>> = matrices.iter().map(|_| None).collect();
@@ -76,6 +84,29 @@ impl Quantizer<'_> {
                 *out = if in_table { to_table(vectors, matrix, moments) } else { to_int8(matrix) };
             });
         });
+        if let (Some(probe), Quantization::Int4) = (self.probe, self.form) {
+            self.settings
+                .reporter
+                .send(Event::Working("finding the layers that are sensitive to quantizing"));
+            let (width, exact) = probe(self.module).map(|logits| (logits.ty().width(), logits.to_f32()))?;
+            let loss = |group: &[usize]| {
+                let alone = |(index, own): (usize, &Option<Compressed>)| {
+                    own.clone().filter(|_| group.contains(&index))
+                };
+                let module = matrices::replace(
+                    self.module,
+                    matrices,
+                    &Vec::from_iter(compressed.iter().enumerate().map(alone)),
+                )?;
+                let found = probe(&module)?.to_f32();
+                let rows = exact.chunks(width).zip(found.chunks(width));
+                Ok(rows.map(|(exact, found)| divergence(exact, found)).sum::<f64>()
+                    / (exact.len() / width) as f64)
+            };
+            for index in allotting::most_sensitive(matrices, loss)? {
+                compressed[index] = to_int8(&matrices[index]);
+            }
+        }
         Ok(compressed)
     }
 
@@ -103,21 +134,6 @@ impl Quantizer<'_> {
         moments.retain(|_, moments| moments.rows() >= LEAST_ROWS);
         Ok(moments)
     }
-}
-
-/// Which matrices get 4 bits. One that gives an output does not, since nothing averages its errors out.
-/// Nor do the smallest: each matrix adds about as much error as any other, and they cost the fewest bytes.
-fn suited_to_tables(matrices: &[Matrix]) -> Vec<bool> {
-    let has_inner = matrices.iter().any(|matrix| !matrix.is_last);
-    let mut suited: Vec<bool> = matrices.iter().map(|matrix| !(has_inner && matrix.is_last)).collect();
-    let mut by_size: Vec<usize> = (0..matrices.len()).filter(|&index| suited[index]).collect();
-    by_size.sort_by_key(|&index| matrices[index].count());
-    let mut spare = by_size.iter().map(|&index| matrices[index].count() as f64).sum::<f64>() * SPARED_SHARE;
-    for index in by_size {
-        spare -= matrices[index].count() as f64;
-        suited[index] = spare < 0.0;
-    }
-    suited
 }
 
 fn vector(values: &[f32]) -> Tensor {

@@ -6,6 +6,7 @@ use anekit_ir::Codec;
 use anekit_runtime::Quantization;
 use anekit_runtime::tolerance::AIM;
 
+use super::allotting::MOST_TRIALS;
 use super::matrices::{self, Compressed, Matrix};
 use super::{Quantizer, to_int8};
 use crate::verify::is_numerical;
@@ -15,8 +16,6 @@ const SHARE: f64 = 0.75;
 /// Four bits seldom reach the aim. Whoever asks for them wants a small model, so after this share of the
 /// weights has been spared, the tolerance is aim enough.
 const MOST_SPARED_OF_INT4: f64 = 0.25;
-/// Matrices are tried alone, or else in this many groups.
-const MOST_TRIALS: usize = 32;
 
 pub struct Weights {
     matrices: Vec<Matrix>,

@@ -16,7 +16,7 @@ use anekit_runtime::folder::{Artifacts, CompiledFolder};
 use anekit_runtime::{Session, Settings};
 
 pub use self::repair::Effort;
-use crate::accuracy::{Distance, jittered};
+use crate::accuracy::{Distance, jittered, without_unstable_rows};
 use crate::lowerer::{Lowerer, RunSamples};
 
 pub struct Driver<'a> {
@@ -30,8 +30,12 @@ pub struct Driver<'a> {
     /// What the caller has settled.
     pub choices: Choices,
     pub effort: Effort,
+    /// The error past which a plan is repaired.
+    pub aim: f64,
     /// Whether a call whose peak is raised will be answered in fp32, and not fail.
     pub is_guarded: bool,
+    /// Whether to judge the results [`without_unstable_rows`].
+    pub spares_unstable_rows: bool,
     /// An empty folder. Plans are then tried from disk, the first from there, which keeps their weights out of memory.
     pub folder: Option<&'a Path>,
     pub settings: &'a Settings,
@@ -121,11 +125,27 @@ impl Bench<'_> {
         };
         let results = run_samples(&session.guarded(is_guarded));
         let distance = match &results {
-            Ok(results) => Distance::between(results, &self.expected, || self.jittered()),
+            Ok(results) => self.distance(results),
             Err(error) if is_numerical(error) => Distance::UNBOUNDED,
             Err(error) => return Err(error.clone()),
         };
         Ok(Attempt { choices, lowered, results, distance, is_written: folder.is_some() })
+    }
+
+    fn distance(&self, results: &[Tensor]) -> Distance {
+        let between = |results: &[Tensor]| Distance::between(results, &self.expected, || self.jittered());
+        let distance = between(results);
+        match (self.driver.spares_unstable_rows && distance.error() > self.driver.aim)
+            .then(|| self.jittered())
+        {
+            Some(Ok(moved)) => {
+                let all = results.iter().zip(&self.expected).zip(&moved);
+                between(&Vec::from_iter(
+                    all.map(|((found, exact), moved)| without_unstable_rows(found, exact, moved)),
+                ))
+            }
+            _ => distance,
+        }
     }
 
     fn jittered(&self) -> Result<Vec<Tensor>> {

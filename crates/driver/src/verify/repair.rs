@@ -41,9 +41,9 @@ fn host_work(lowered: &[Lowered]) -> (f64, f64) {
 impl Bench<'_> {
     pub(super) fn repaired(&mut self, first: Attempt) -> Result<Attempt> {
         let (on_host, in_all) = host_work(&first.lowered);
-        let is_small = in_all <= FEW_MULTIPLY_ADDS;
+        let (is_small, aim) = (in_all <= FEW_MULTIPLY_ADDS, self.driver.aim);
         let is_right = |attempt: &Attempt| {
-            attempt.distance.error() <= AIM && !(is_small && attempt.distance.has_wrong_integers)
+            attempt.distance.error() <= aim && !(is_small && attempt.distance.has_wrong_integers)
         };
         if is_right(&first) {
             return Ok(first);

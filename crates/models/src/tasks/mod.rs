@@ -45,6 +45,8 @@ pub enum Purpose<'a> {
     /// Calibrating and verifying, with the user's texts besides.
     Verifying(&'a [String]),
     Quantizing,
+    /// For a language model: one short text, with all of its logits.
+    Probing,
 }
 
 impl Purpose<'_> {

@@ -10,7 +10,7 @@ use anekit_ir::{Graph, Operand, Tensor};
 use super::Cache;
 
 /// Raise this when the compiler's output changes within one version.
-const REVISION: &str = "5";
+const REVISION: &str = "6";
 const NAME_DIGITS: usize = 32;
 /// Smaller files are hashed every time.
 const LARGE: u64 = 4 << 20;

@@ -72,7 +72,7 @@ impl Recipe<'_> {
             Purpose::Verifying(texts) => {
                 (["", ".", SAMPLE_TEXT].into_iter().chain(SAMPLE_TEXT.lines().take(2)).collect(), texts)
             }
-            Purpose::Quantizing => (TYPICAL_TEXT.split("-----\n").collect(), &[][..]),
+            Purpose::Quantizing | Purpose::Probing => (TYPICAL_TEXT.split("-----\n").collect(), &[][..]),
         };
         // A tokenizer that cannot take the built-in text is no reason to fail.
         samples.extend(

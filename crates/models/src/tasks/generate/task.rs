@@ -82,6 +82,20 @@ impl Task for Predicting<'_> {
         let samples = match purpose {
             Purpose::Verifying(texts) => self.for_verifying(&tokenizer, texts)?,
             Purpose::Quantizing => self.for_quantizing(&tokenizer),
+            Purpose::Probing => {
+                // Tokens from all over the vocabulary fill what the text leaves of a chunk.
+                let Spec { prefill_width, vocabulary, context, .. } = self.spec;
+                let text = self.tokens(Prompt::raw(SAMPLE_TEXT), &tokenizer).into_iter();
+                let tokens = Vec::from_iter(
+                    text.chain(spread(prefill_width, 37, vocabulary)).take(prefill_width.min(context)),
+                );
+                return Ok(Box::new(move |parts| {
+                    let mut rows = Vec::new();
+                    Decoder::new(parts)?
+                        .feed_scoring(&tokens, &mut |logits| rows.extend_from_slice(logits))?;
+                    Ok(vec![Tensor::from_f32(&[tokens.len(), vocabulary], &rows)])
+                }));
+            }
         };
         let is_verifying = matches!(purpose, Purpose::Verifying(_));
         Ok(Box::new(move |parts| {

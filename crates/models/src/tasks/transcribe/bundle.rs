@@ -173,7 +173,7 @@ impl Bundle<'_> {
             key.add("only the encoder");
             let run_samples =
                 &|calibration: &Calibration| run_samples(&calibration.session(&original)).map(drop);
-            Quantizer { module: &original, form, run_samples, settings }.run_cached(key, &name)
+            Quantizer { module: &original, form, run_samples, probe: None, settings }.run_cached(key, &name)
         });
         let quantized = quantized.transpose()?;
         let verification = Verification {
