@@ -50,6 +50,12 @@ pub fn multiply<L: Lanes, const BYTES: usize, C: Column<BYTES>>(
     for first in (0..product.right.columns).step_by(L::N) {
         let count = L::N.min(product.right.columns - first);
         let first_steps = product.first_steps(l, (first..first + count).map(|turn| turns.column::<L>(turn)));
+        // The keys that a cache does not hold yet.
+        let is_empty = |turn: usize| BYTES > CHUNK && is_zero(column(turns.column::<L>(turn)).bytes());
+        if first_bound == 0.0 && (first..first + count).all(is_empty) {
+            (0..rows).for_each(|row| turns.store(Vector::splat(l, 0.0), [first, count], out.row(row)));
+            continue;
+        }
         for row in 0..rows {
             let x = Row {
                 values: &values.as_chunks().0[own(row)],
@@ -83,6 +89,11 @@ pub fn multiply<L: Lanes, const BYTES: usize, C: Column<BYTES>>(
             }
         }
     }
+}
+
+#[inline(always)]
+fn is_zero(bytes: &[u8]) -> bool {
+    bytes.chunks(64).all(|line| line.iter().fold(0, |seen, byte| seen | byte) == 0)
 }
 
 impl Row<'_> {

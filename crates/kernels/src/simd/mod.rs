@@ -47,7 +47,9 @@ pub(crate) trait Lanes: Isa {
     fn fused(self, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32;
     /// [`Lanes::fused`] in the lanes of `mask`, `sum` in the others. `x` must be finite.
     fn fused_where(self, mask: Self::M32, x: Self::F32, y: Self::F32, sum: Self::F32) -> Self::F32;
-    /// In one instruction, where `rten-simd` would compare and blend.
+    /// Each in one instruction, where `rten-simd` would compare and blend.
+    fn min_i32(self, x: Self::I32, y: Self::I32) -> Self::I32;
+    fn max_i32(self, x: Self::I32, y: Self::I32) -> Self::I32;
     fn max_i16(self, x: Self::I16, y: Self::I16) -> Self::I16;
     /// A bit for each lane, from the lowest.
     fn mask_bits(self, mask: Self::M32) -> u32;

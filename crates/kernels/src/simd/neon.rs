@@ -88,6 +88,18 @@ impl Lanes for ArmNeonIsa {
     }
 
     #[inline(always)]
+    fn min_i32(self, x: Self::I32, y: Self::I32) -> Self::I32 {
+        // SAFETY: `self` proves NEON.
+        unsafe { vminq_s32(x, y) }
+    }
+
+    #[inline(always)]
+    fn max_i32(self, x: Self::I32, y: Self::I32) -> Self::I32 {
+        // SAFETY: `self` proves NEON.
+        unsafe { vmaxq_s32(x, y) }
+    }
+
+    #[inline(always)]
     fn max_i16(self, x: Self::I16, y: Self::I16) -> Self::I16 {
         // SAFETY: `self` proves NEON.
         unsafe { vmaxq_s16(x, y) }

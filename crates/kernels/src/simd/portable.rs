@@ -60,6 +60,14 @@ impl Lanes for GenericIsa {
         self.f32().select(self.fused(x, y, sum), sum, mask)
     }
 
+    fn min_i32(self, x: Self::I32, y: Self::I32) -> Self::I32 {
+        self.i32().min(x, y)
+    }
+
+    fn max_i32(self, x: Self::I32, y: Self::I32) -> Self::I32 {
+        self.i32().max(x, y)
+    }
+
     fn max_i16(self, x: Self::I16, y: Self::I16) -> Self::I16 {
         self.i16().max(x, y)
     }

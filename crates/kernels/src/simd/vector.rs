@@ -140,7 +140,7 @@ impl<L: Lanes> Vector<L> {
     /// The larger of this magnitude and that of `other`, or NaN if either is.
     #[inline(always)]
     pub fn max_magnitude(self, other: Self) -> Self {
-        Ints(self.0, self.0.i32().max(self.bits().1, other.abs().bits().1)).as_floats()
+        Ints(self.0, self.0.max_i32(self.bits().1, other.abs().bits().1)).as_floats()
     }
 
     /// That of any lane, or NaN if one is.
@@ -236,7 +236,7 @@ impl<L: Lanes> Ints<L> {
 
     #[inline(always)]
     pub fn min(self, other: Self) -> Self {
-        Self(self.0, self.0.i32().min(self.1, other.1))
+        Self(self.0, self.0.min_i32(self.1, other.1))
     }
 
     #[inline(always)]

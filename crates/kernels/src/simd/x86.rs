@@ -110,6 +110,18 @@ impl Lanes for Avx512Isa {
     }
 
     #[inline(always)]
+    fn min_i32(self, x: Self::I32, y: Self::I32) -> Self::I32 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_min_epi32(x.0, y.0) }.into()
+    }
+
+    #[inline(always)]
+    fn max_i32(self, x: Self::I32, y: Self::I32) -> Self::I32 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_max_epi32(x.0, y.0) }.into()
+    }
+
+    #[inline(always)]
     fn max_i16(self, x: Self::I16, y: Self::I16) -> Self::I16 {
         // SAFETY: `self` proves AVX-512.
         unsafe { _mm512_max_epi16(x.0, y.0) }.into()
@@ -232,6 +244,18 @@ impl Lanes for Avx2Isa {
             unsafe { _mm256_and_ps(std::mem::transmute::<Self::M32, __m256>(mask), y.0) }.into(),
             sum,
         )
+    }
+
+    #[inline(always)]
+    fn min_i32(self, x: Self::I32, y: Self::I32) -> Self::I32 {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_min_epi32(x.0, y.0) }.into()
+    }
+
+    #[inline(always)]
+    fn max_i32(self, x: Self::I32, y: Self::I32) -> Self::I32 {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_max_epi32(x.0, y.0) }.into()
     }
 
     #[inline(always)]
