@@ -1,4 +1,7 @@
-"""Times ResNet-50 through the provider for ONNX Runtime, beside anekit's own Python package."""
+"""Times ResNet-50 through the provider for ONNX Runtime, beside anekit's own Python package.
+
+It needs that package: `tools/python/build --release`, then PYTHONPATH=python.
+"""
 
 import statistics
 import time

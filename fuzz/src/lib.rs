@@ -5,6 +5,8 @@ mod checkpoints;
 mod compiled;
 mod folder;
 mod formats;
+#[cfg(feature = "checkpoints")]
+mod inputs;
 
 use anekit_base::{ErrorKind, Result};
 
@@ -12,6 +14,8 @@ use anekit_base::{ErrorKind, Result};
 pub use self::checkpoints::{checkpoint, gguf};
 pub use self::compiled::{e5, hwx, macho};
 pub use self::formats::{blob, coreai, coreml, mil, onnx};
+#[cfg(feature = "checkpoints")]
+pub use self::inputs::{data, media};
 
 #[track_caller]
 fn accepted<T>(outcome: Result<T>) -> Option<T> {

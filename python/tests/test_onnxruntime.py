@@ -126,8 +126,8 @@ def test_silero_vad_with_its_branches_and_its_state(tmp_path):
             "the op Unique is not implemented",
         ),
         (
-            "one = Constant<value = int64[1] {1}>() r = Unsqueeze(h, one) p, i = MaxPool<kernel_shape = [1]>(r) "
-            "f = Cast<to = 1>(i) s = Squeeze(f, one) k = Mul(h, s)",
+            """one = Constant<value = int64[1] {1}>() r = Unsqueeze(h, one) p, i = MaxPool<kernel_shape = [1]>(r)
+            f = Cast<to = 1>(i) s = Squeeze(f, one) k = Mul(h, s)""",
             "MaxPool",
             "output 1",
         ),
@@ -152,13 +152,8 @@ def test_quantizing_and_the_cache(tmp_path):
     model, runs, cache = tiny("y = MatMul(x, a)"), rows(64, 64, 9), tmp_path / "cache"
     plain, *_ = compare(model, runs, tmp_path, device="cpu")
     for device in ["sim", "cpu"]:
-        assert (
-            plain
-            < 1e-6
-            < 1e-3
-            < compare(model, runs, tmp_path, device=device, quantize="int8", cache=str(cache))[0]
-            < 0.02
-        )
+        lost, *_ = compare(model, runs, tmp_path, device=device, quantize="int8", cache=str(cache))
+        assert plain < 1e-6 and 1e-3 < lost < 0.02
     assert len(list(cache.glob("compiled/*/plan.json"))) == 2
 
 

@@ -85,7 +85,7 @@ fn a_compiled_folder_stands_alone() {
     sandbox.succeeds("compile model -o out");
     let compiled = sandbox.succeeds("compile model -o out --chip m1");
     let programs = compiled["programs"].as_array().unwrap();
-    assert_eq!(programs.len(), 6, "a stage and a head in each of three widths");
+    assert_eq!(programs.len(), 8, "a stage and a head in each of four widths");
     for folder in programs.iter().map(|folder| sandbox.path(folder.as_str().unwrap())) {
         assert!(folder.join("model.mil").is_file() && folder.join("weights/weight.bin").is_file());
     }
