@@ -10,6 +10,8 @@ use anekit_train::data::{DataFile, Dataset};
 use crate::{accepted, folder};
 
 pub fn media(input: &[u8]) {
+    // libFuzzer's hook would abort on a decoder's panic, which anekit turns into an error.
+    drop(std::panic::take_hook());
     accepted(Image::from_bytes("input", input).and_then(|image| image.resized(8, 8)));
     accepted(Audio::from_bytes("input", input.to_vec()).and_then(|audio| audio.samples(SAMPLE_RATE)));
 }

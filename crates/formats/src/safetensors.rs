@@ -225,9 +225,14 @@ pub fn write_tensor(path: &Path, name: &str, tensor: &Tensor) -> Result<()> {
 /// Writes a checkpoint in shards, of which only one is in memory at a time.
 pub fn write_shards(folder: &Path, tensors: impl Iterator<Item = Result<(String, Tensor)>>) -> Result<()> {
     const SHARD_BYTES: usize = 1 << 28;
-    let (mut tensors, mut shard, mut index) = (tensors.peekable(), Vec::new(), serde_json::Map::new());
+    let (mut tensors, mut shard, mut index) =
+        (tensors.peekable(), Vec::<(String, Tensor)>::new(), serde_json::Map::new());
     while let Some(tensor) = tensors.next() {
-        shard.push(tensor?);
+        let (name, tensor) = tensor?;
+        if index.contains_key(&name) || shard.iter().any(|(other, _)| *other == name) {
+            return Err(Error::invalid(format!("two tensors stand for {name}"), "fetch a fresh copy"));
+        }
+        shard.push((name, tensor));
         if tensors.peek().is_none()
             || shard.iter().map(|(_, tensor)| tensor.bytes().len()).sum::<usize>() >= SHARD_BYTES
         {

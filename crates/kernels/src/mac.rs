@@ -131,7 +131,7 @@ pub(crate) fn fast_zero<L: Lanes>(l: L) -> Vector<L> {
 #[inline(always)]
 pub(crate) fn stayed_fast<L: Lanes>(shared: Vector<L>, total: Vector<L>) -> bool {
     let leading = shared.all(-1.5);
-    ((shared & leading) + (total - total)).equals(leading).all()
+    (shared & leading).add_product(total, total.all(0.0)).equals(leading).all()
 }
 
 /// The sum that is in steps of the accumulator once this many single products are added.

@@ -90,11 +90,14 @@ fn a_file_is_expanded_once_under_any_name_and_a_bad_one_is_refused() {
 
     let mut many = whole.clone();
     many[16..24].fill(0x7f);
+    let mut twice = whole.clone();
+    twice[whole.windows(14).position(|name| name == b"blk.0.attn_v.w").unwrap() + 11] = b'k';
     for (bytes, words) in [
         (&whole[..0], "no GGUF"),
         (&whole[..100], "cut short"),
         (&whole[..whole.len() - 40], "cut short"),
         (&many[..], "header"),
+        (&twice[..], "two tensors"),
     ] {
         sandbox.write("bad.gguf", bytes);
         sandbox.fails("generate bad.gguf tide", 2, &[words]);
