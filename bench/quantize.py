@@ -1,16 +1,14 @@
-"""Measures what --quantize costs against transformers in fp32, and times it beside the unquantized model."""
+"""Measures what --quantize costs against transformers in fp32."""
 
 import argparse
-import statistics
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import ANEKIT, PROSE, ROOT, run
+from common import ANEKIT, ROOT, run
 from transformers import AutoModelForCausalLM
 
-RATES = ["prefill_tokens_per_s", "decode_tokens_per_s"]
 FORMS = ["none", "int8", "int4"]
 TEXTS = sorted((ROOT / "crates/cli/tests/fixtures/texts").glob("*.txt"))
 
@@ -39,44 +37,12 @@ def accuracy(model: str, device: str) -> None:
                 )
 
 
-def speed(model: str, device: str, rounds: int) -> None:
-    flags = [
-        "--raw",
-        "--prompt",
-        " ".join([PROSE] * 3),
-        "--max-tokens",
-        128,
-        "--ignore-eos",
-        "--speculate",
-        0,
-    ]
-    # The first round fills the cache.
-    turns = [
-        [run([*anekit("generate", model, form, device), *flags]) for form in FORMS] for _ in range(rounds + 1)
-    ]
-    print(
-        f"| Weights, on {device} | Prefill, tokens/s | Decode, tokens/s | Best decode | Load, s | Peak MB |"
-    )
-    print("|---|---|---|---|---|---|")
-    for form, runs in zip(FORMS, zip(*turns[1:], strict=True), strict=True):
-        prefill, decode, load, peak = (
-            statistics.median(one[key] for one in runs) for key in [*RATES, "load_s", "peak_mb"]
-        )
-        best = max(one[RATES[1]] for one in runs)
-        print(f"| {form} | {prefill:.0f} | {decode:.1f} | {best:.1f} | {load:.2f} | {peak:.0f} |")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=["speed", "accuracy"])
     arguments = parser.parse_args()
-    if arguments.only != "accuracy":
-        speed(arguments.model, arguments.device, arguments.rounds)
-    if arguments.only != "speed":
-        accuracy(arguments.model, arguments.device)
+    accuracy(arguments.model, arguments.device)
 
 
 if __name__ == "__main__":
