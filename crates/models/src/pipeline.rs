@@ -318,6 +318,10 @@ impl Job<'_> {
         !matches!(self.description, Description::Vision(_))
     }
 
+    fn is_decoder_only(&self) -> bool {
+        matches!(&self.description, Description::Decoder(spec) if spec.source.is_none())
+    }
+
     fn weights(&self) -> Result<Pretrained> {
         let Checkpoint { files, modules, config, adapter, .. } = self.checkpoint;
         let mut weights = Pretrained::open(&files.weights(modules.transformer_folder())?, config)?;
@@ -336,6 +340,8 @@ impl Job<'_> {
 
     fn choices(&self, module: &Module) -> Choices {
         Choices {
+            // A text's first token draws far larger activations than the others, so such scales seldom need repair.
+            favours_small_rows: self.settings.quantization.is_none() && self.is_decoder_only(),
             in_fp32: HashSet::<RangeKey>::from_iter(self.task.kept_in_fp32(module)),
             ..Choices::default()
         }
@@ -417,8 +423,7 @@ impl Job<'_> {
             let session = Session::of_graphs(Devices::only(settings.processor()?), module.graphs());
             Ok(samples.as_ref().map_err(Error::clone)?(self.parts(&session, weights)?)?.remove(0))
         };
-        let has_probe = matches!(&self.description, Description::Decoder(spec) if spec.source.is_none());
-        Quantizer { module, form, run_samples, probe: has_probe.then_some(&probe), settings }
+        Quantizer { module, form, run_samples, probe: self.is_decoder_only().then_some(&probe), settings }
             .run_cached(key, &name)
     }
 

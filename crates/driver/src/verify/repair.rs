@@ -81,7 +81,8 @@ impl Bench<'_> {
 
     /// Each with the share of the error that it must get below, to be worth its cost.
     fn cheap_choices(&self) -> Vec<(Change, f64)> {
-        let rescale: Change = |choices| Choices { favours_small_rows: true, ..choices };
+        let rescale: Change =
+            |choices| Choices { favours_small_rows: !choices.favours_small_rows, ..choices };
         let respell: Change = |choices| Choices { spelling: Spelling::Precise, ..choices };
         let has_spellings = self
             .graphs()
